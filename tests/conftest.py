@@ -1,0 +1,28 @@
+import os
+
+os.environ.update(
+    TORCHSPACE_STRICT="1",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+    WANDB_SILENT="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MLFLOW_MODEL_CATALOG_URI="",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",
+)
+
+import pytest
+
+pytest_plugins = []
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    """Trackers and watch() write into the working directory by default."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def forgiving(monkeypatch):
+    """The mode that users get, in which our errors become warnings."""
+    monkeypatch.delenv("TORCHSPACE_STRICT")

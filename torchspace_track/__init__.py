@@ -1,0 +1,43 @@
+"""Per-layer statistics, a 3D panel and alerts for PyTorch training, inside MLflow and W&B."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .comparison import Comparison as Comparison
+    from .comparison import compare as compare
+    from .diagnostics import Rules as Rules
+    from .graph.autograd_dot import export_autograd_dot as export_autograd_dot
+    from .recording.findings import Finding as Finding
+    from .recording.result import Recording as Recording
+    from .sources import load as load
+    from .tracing import trace as trace
+    from .tracing import view as view
+    from .watcher import Watcher as Watcher
+    from .watcher import watch as watch
+
+# Names are imported on first use, so that reading a recording never pays for torch.
+_HOMES = {
+    "Comparison": "comparison",
+    "Finding": "recording.findings",
+    "Recording": "recording.result",
+    "Rules": "diagnostics",
+    "Watcher": "watcher",
+    "compare": "comparison",
+    "export_autograd_dot": "graph.autograd_dot",
+    "load": "sources",
+    "trace": "tracing",
+    "view": "tracing",
+    "watch": "watcher",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,58 @@
+"""What the diagnostics conclude, and what could not be measured."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["info", "warning", "error"]
+HEALTH: dict[Severity, int] = {"info": 0, "warning": 1, "error": 2}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One incident. `id` stays the same while it spreads, lasts and resolves."""
+
+    kind: str
+    severity: Severity
+    name: str  # the culprit module, "" if model-wide
+    step: int  # first seen
+    last_step: int
+    affected: tuple[str, ...] = ()
+    message: str = ""
+    evidence: dict[str, Any] = field(default_factory=dict)  # plain JSON values
+    hint: str = ""
+    cause: "Finding | None" = None  # the finding that explains this one
+    resolved: bool = False
+    id: int = 0
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that is absent from a recording, and why."""
+
+    subject: str  # a module, a parameter, or a part of this library
+    reason: str
+    step: int
+    last_step: int
+    fault: bool = False  # an error of ours or the tracker's, rather than a known limit
+
+
+def health(findings: Iterable[Finding]) -> int:
+    """The worst so far: 0 fine, 1 warning, 2 error."""
+    return max((HEALTH[finding.severity] for finding in findings), default=0)
+
+
+def alerts(findings: Iterable[Finding]) -> list[Finding]:
+    """The findings worth waking someone for: warnings and errors that nothing else explains."""
+    return [finding for finding in findings if finding.severity != "info" and finding.cause is None]
+
+
+def verdict(findings: Iterable[Finding]) -> str:
+    """One line on a run whose findings are ranked."""
+    causes = alerts(findings)
+    if not causes:
+        return "Healthy"
+    worst, more = causes[0], len(causes) - 1
+    where = f" in {worst.name}" if worst.name else ""
+    line = f"{worst.kind.replace('_', ' ').capitalize()}{where} since step {worst.step}"
+    return f"{line}, and {more} more" if more else line
