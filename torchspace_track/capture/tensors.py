@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .internals import unwrapped
+
 MAX_DEPTH = 8  # also ends cycles
 
 
@@ -30,3 +32,42 @@ def tensors_in(value: Any, depth: int = MAX_DEPTH) -> list[Tensor]:
         # An object of unknown type (a distribution, a cache) could lead anywhere: only look at its surface.
         return [child for child in getattr(value, "__dict__", {}).values() if isinstance(child, Tensor)]
     return [tensor for child in children for tensor in tensors_in(child, depth - 1)]
+
+
+def outputs_in(value: Any) -> list[Tensor]:
+    """`tensors_in`, with the main one first: the logits rather than the loss or a mask before them."""
+    found = tensors_in(value)
+    for index, tensor in enumerate(found):
+        if tensor.is_floating_point() and tensor.ndim > 0:
+            return [tensor, *found[:index], *found[index + 1 :]]
+    return found
+
+
+class Unmeasurable(Exception):
+    """A tensor has no values that we can read."""
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """Whether this rank holds only a part of a DTensor."""
+    return type(tensor) is not Tensor and any(not p.is_replicate() for p in getattr(tensor, "placements", ()))
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """This rank's values as an ordinary real tensor. A sparse tensor's implied zeros are left out."""
+    values = tensor.detach()
+    if type(values) is not Tensor:
+        values = unwrapped(values)
+    if values.is_nested:
+        values = torch.cat([part.reshape(-1) for part in values.unbind()])
+    elif values.layout is not torch.strided:
+        values = values.to_dense() if values.is_mkldnn else values.to_sparse_coo().coalesce().values()
+    elif values.is_quantized:
+        values = values.dequantize()
+    if type(values) is not Tensor or values.is_meta:
+        raise Unmeasurable("a meta tensor has no values" if values.is_meta else f"cannot read a {type(values).__name__}")
+    return values.abs() if values.is_complex() else values
+
+
+def implied_zeros(tensor: Tensor, values: Tensor) -> int:
+    sparse = tensor.layout is not torch.strided and not tensor.is_nested
+    return tensor.numel() - values.numel() if sparse else 0

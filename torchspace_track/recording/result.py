@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .findings import Finding, Note
 from .graph import Graph
@@ -13,6 +13,7 @@ from .graph import Graph
 if TYPE_CHECKING:
     import pandas as pd
 
+    from ..diagnostics import Rules
     from ..panel import Inline
 
 
@@ -34,6 +35,12 @@ class Recording(Summary):
 
     stats: pd.DataFrame
     steps: pd.DataFrame
+
+    def judge(self, rules: Rules | dict[str, Any] | None = None) -> Recording:
+        """The same recording, with the findings that `rules` give."""
+        from .. import diagnostics
+
+        return replace(self, findings=diagnostics.judge(self, rules))
 
     def show(self, height: int = 620) -> Inline:
         """The panel, for a notebook."""

@@ -36,9 +36,11 @@ COLUMNS: dict[str, type] = {
     "spread": np.float32,  # inputs and activations: standard deviation along the batch axis, over RMS
     "stuck_frac": np.float32,  # updates: share of the elements with a gradient that did not move
     "reused": np.float32,  # weight gradients: 1 if it still held what an earlier step used, 0 if not
+    "bits": np.int8,  # weights: bits per element
     "trainable": np.bool_,  # weights: requires_grad
     "optimized": np.bool_,  # weights: held by an optimizer that has stepped, or updated by hand
     "estimated": np.bool_,  # updates: taken from a fixed subsample
+    "integer": np.bool_,  # holds integers or booleans, such as token ids and masks
     "shard": np.bool_,  # covers only this rank's part of the tensor
 }
 
@@ -86,7 +88,7 @@ class Step:
     skipped: bool = False  # by a gradient scaler
     loss_scale: float = 1.0
     learning_rate: float | None = None  # the largest among the groups that stepped
-    grad_norm: float | None = None  # over all watched parameters that stepped
+    grad_norm: float | None = None  # of the watched parameters that stepped; before clipping, where it can be
     input_rms: float | None = None
     output_rms: float | None = None
     output_grad_rms: float | None = None

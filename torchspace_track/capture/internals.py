@@ -1,0 +1,118 @@
+"""Capture's uses of PyTorch's private API, apart from those of the compiler (see compiled.py).
+
+They run inside the recorder's guards, and tests/capture/test_internals.py fails when one moves.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+
+class Unseen:
+    """Hides our own ops from autograd, and from the user's modes and tensor subclasses."""
+
+    def __enter__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        self._guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
+        for guard in self._guards:
+            guard.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._set_grad_enabled(self._grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The ordinary tensor inside a subclass, if there is one."""
+    if hasattr(tensor, "_local_tensor"):  # DTensor
+        return unwrapped(tensor._local_tensor)
+    if hasattr(tensor, "trigger_wait"):  # the result of a collective in flight
+        return unwrapped(tensor.trigger_wait())
+    if tensor.layout is torch.jagged:
+        return tensor._values  # type: ignore[return-value]
+    if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        return tensor.as_subclass(Tensor)
+    return tensor
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors)) if tensors else ()
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the in-place changes of a tensor and its views."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def hook_tables(module: nn.Module) -> tuple["OrderedDict[int, Any]", ...]:
+    """Hooks before and after forward, then the tables that flag a hook as with_kwargs or always_call."""
+    return (  # type: ignore[return-value]
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks_with_kwargs,
+        module._forward_hooks_always_called,
+    )
+
+
+def under_transform() -> bool:
+    """Whether vmap, grad or another torch.func transform is running; its tensors cannot be read."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def in_function_forward() -> bool:
+    """Whether gradients are off only because an autograd.Function is running: a reentrant checkpoint."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def backward_id() -> int:
+    """Identifies the backward pass that is running, or is -1."""
+    return torch._C._current_graph_task_id()
+
+
+def backward_accumulates() -> bool:
+    """Whether the running backward pass is a plain `backward()`, rather than `autograd.grad`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass is over, after the callbacks of DDP and FSDP."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def running_node_number() -> int:
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node_number(node)
+
+
+def saved(node: Node) -> Iterator[tuple[str, Any]]:
+    """What a node kept for backward, apart from what a checkpoint would have to compute again."""
+    for attribute in dir(node):
+        if attribute.startswith("_saved_"):
+            raw = getattr(node, f"_raw{attribute}", None)
+            if raw is None or getattr(raw, "unpack_hook", True) is None:
+                yield attribute.removeprefix("_saved_"), getattr(node, attribute)
