@@ -8,7 +8,7 @@ NodeKind = Literal["input", "output", "module", "op"]
 
 @dataclass(frozen=True)
 class TensorInfo:
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # -1: ragged or symbolic
     dtype: str  # "float32"
     bytes: int
     requires_grad: bool
@@ -32,6 +32,7 @@ class Node:
     total_parameters: int = 0  # with descendants; tied weights count once
     aliases: tuple[str, ...] = ()  # other names of a shared module
     attributes: dict[str, str] = field(default_factory=dict)
+    ops: tuple[str, ...] = ()  # what runs inside a leaf module that is not one of torch's own layers
     source: str = ""  # "model.py:88", where the user's code makes this call
     repeat_of: str | None = None  # id of the first of the repeated calls that a view may roll up
     series: str | None = None  # id of the first of a run of like sibling blocks, itself included
@@ -39,7 +40,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Edge:
-    """Data flow between innermost nodes: ops, inputs, outputs, and modules with nothing inside them."""
+    """Data flow between innermost nodes: ops, inputs, outputs, and calls in which no other node ran."""
 
     source: str
     target: str

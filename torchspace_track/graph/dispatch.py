@@ -1,0 +1,80 @@
+"""Reports the operators that run. All of the graph's use of the dispatcher's private API is here."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Arguments = tuple[Any, ...]
+Listener = Callable[["Operator", Arguments, dict[str, Any], Any], None]
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str  # "add_", "_softmax"
+    parameters: tuple[str, ...] = ()
+    written: tuple[str, ...] = ()  # the parameters that it changes in place
+    view: bool = False
+
+
+@cache
+def _operator(func: Any) -> Operator:
+    if not isinstance(func, torch._ops.OpOverload):  # cond, flex_attention
+        return Operator(func.__name__)
+    parameters = func._schema.arguments
+    return Operator(
+        func.overloadpacket.__name__,
+        tuple(parameter.name for parameter in parameters),
+        tuple(each.name for each in parameters if each.alias_info and each.alias_info.is_write),
+        func.is_view or torch.Tag.inplace_view in func.tags,
+    )
+
+
+class OpListener(TorchDispatchMode):
+    """Runs each operator untouched, then tells `listener`.
+
+    It is switched on and off from hooks, which need not nest with the `with` blocks of other modes. So
+    it stays at the bottom of the stack of modes, where no one else pops it.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.error: Exception | None = None  # ours, kept from the user's op for the next hook to raise
+        self._listener: Listener | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or else dynamo would give up, and run the user's compiled code eagerly
+
+    def listen(self, listener: Listener | None) -> None:
+        switch = (listener is None) != (self._listener is None)
+        self._listener = listener
+        if switch:
+            depth = torch._C._len_torch_dispatch_stack()
+            modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(depth)]
+            modes = [mode for mode in modes if mode is not self] + ([self] if listener else [])
+            for mode in reversed(modes):
+                torch._C._push_on_torch_dispatch_stack(mode)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._listener is not None and self.error is None:
+            try:
+                with unseen():
+                    self._listener(_operator(func), args, kwargs or {}, result)
+            except Exception as error:
+                self.error = error
+        return result
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """Look at tensors without running the `__torch_function__` of a subclass or of a mode."""
+    with torch._C.DisableTorchFunction():
+        yield

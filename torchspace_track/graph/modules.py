@@ -1,0 +1,118 @@
+"""What can be known about a model's modules without running it."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from .attributes import module_attributes
+
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+@dataclass(eq=False)
+class Registered:
+    """One module, under the first of its names."""
+
+    name: str
+    parent: "Registered | None" = field(repr=False)
+    type: str
+    attributes: dict[str, str]
+    parameters: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    own_parameters: int = 0
+    total_parameters: int = 0
+    aliases: list[str] = field(default_factory=list)
+    series: str | None = None  # name of the first of the like siblings that it stands among
+    lazy: bool = False  # has parameters with no shape yet
+
+
+def survey(model: nn.Module, hooked: Mapping[str, nn.Module], attributes: bool) -> dict[str, Registered]:
+    """The hooked modules and their ancestors by name, parents first."""
+    known: dict[int, Registered] = {}
+    parameter_names: dict[int, str] = {}
+    counted: dict[int, set[Registered]] = defaultdict(set)
+    for name, module, ancestors in _places(model):
+        if id(module) in known:
+            known[id(module)].aliases.append(name)
+        else:
+            parent = known[id(ancestors[-1])] if ancestors else None
+            settings = module_attributes(module) if attributes else {}
+            known[id(module)] = Registered(name, parent, _type_name(module), settings)
+        entry = known[id(module)]
+        for key, parameter in module.named_parameters(recurse=False):
+            entry.lazy |= is_lazy(parameter)
+            shape, numel = ((), 0) if is_lazy(parameter) else (tuple(parameter.shape), parameter.numel())
+            if not entry.aliases:
+                entry.parameters[parameter_names.setdefault(id(parameter), _join(name, key))] = shape
+                entry.own_parameters += numel
+            owners = {entry, *(known[id(ancestor)] for ancestor in ancestors)}
+            for owner in owners - counted[id(parameter)]:
+                owner.total_parameters += numel
+            counted[id(parameter)] |= owners
+    for name, module, _ in _places(model):
+        if known[id(module)].name == name:
+            _mark_series(module, known)
+
+    shown: set[Registered] = set()
+    for module in hooked.values():
+        above = known.get(id(_unwrap(module)))
+        while above is not None and above not in shown:
+            shown.add(above)
+            above = above.parent
+    return {entry.name: entry for entry in known.values() if entry in shown}
+
+
+def _places(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[nn.Module, ...]]]:
+    """Every place where a module is registered, in the order of `named_modules`, which recurses."""
+    stack: list[tuple[str, nn.Module, tuple[nn.Module, ...]]] = [("", _unwrap(model), ())]
+    while stack:
+        name, module, ancestors = place = stack.pop()
+        yield place
+        path = (*ancestors, module)
+        for key, child in reversed(_children(module)):
+            if not any(child is ancestor for ancestor in path):
+                stack.append((_join(name, key), child, path))
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    # `named_children` would leave out the second name of a shared child.
+    return [(key, _unwrap(child)) for key, child in module._modules.items() if child is not None]
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    while True:
+        parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
+        key = "module" if parallel else next((key for key in _WRAPPED if key in module._modules), None)
+        if key is None:
+            return module
+        module = getattr(module, key)
+
+
+def _join(name: str, key: str) -> str:
+    return f"{name}.{key}" if name else key
+
+
+def _type_name(module: nn.Module) -> str:
+    if isinstance(module, torch.jit.RecursiveScriptModule):
+        return str(module.original_name)
+    return str(type_before_parametrizations(module).__name__)
+
+
+def _mark_series(module: nn.Module, known: dict[int, Registered]) -> None:
+    """Neighbours of one class are alike. Leaves count only in a list: `q`, `k` and `v` are no series."""
+
+    def likeness(child: nn.Module) -> Hashable:
+        if type(child) in CONTAINERS:
+            return tuple(_type_name(inner) for _, inner in _children(child))
+        return _type_name(child) if _children(child) or isinstance(module, CONTAINERS) else id(child)
+
+    for _, run in groupby((child for _, child in _children(module)), likeness):
+        entries = list(dict.fromkeys(known[id(child)] for child in run))
+        for entry in entries if len(entries) > 1 else ():
+            entry.series = entries[0].name

@@ -1,0 +1,146 @@
+"""Reads from the Python stack which call in the model's code an operator belongs to.
+
+The dispatcher reports `F.linear` as `t` and `addmm`, and attention as up to a dozen operators. A
+`TorchFunctionMode` would name them properly, but it changes which kernels run. All the operators of one
+call come from one instruction of the model's code, though, and the bytecode there names the function.
+"""
+
+import dis
+import inspect
+import os
+import sys
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RELAYS = ("__torch_dispatch__", "__torch_function__", "__call__")
+_MODULE_CALL = torch.nn.Module.__call__.__code__
+_NAMESPACES = (torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.fft, torch.special)
+_INSTRUCTIONS = {"STORE_SUBSCR": "setitem", "STORE_SLICE": "setitem"}
+
+
+@dataclass(frozen=True)
+class Site:
+    key: Hashable = None  # the instructions that lead here from the enclosing module's `forward`
+    function: str = ""  # the torch function, or the class of the autograd Function, if that is known
+    source: str = ""
+    custom: tuple[Any, ...] | None = None  # the arguments, inside a custom autograd Function
+    progress: int = 0  # how far that Function's `forward` has come
+
+
+def autograd_functions() -> dict[CodeType, str]:
+    """The class of each custom autograd Function, by the code of its `forward`."""
+    found: dict[CodeType, str] = {}
+    classes = torch.autograd.Function.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+        forward = inspect.unwrap(cls.forward)
+        # A checkpoint is a Function only in form: what it runs is the model.
+        if inspect.isfunction(forward) and "Checkpoint" not in cls.__name__:
+            found.setdefault(forward.__code__, cls.__name__)
+    return found
+
+
+def op_site(functions: dict[CodeType, str]) -> Site:
+    """Where the operator being dispatched was called for."""
+    frames = list(_until_module_call())
+    for index in reversed(range(len(frames) - 1)):
+        if function := functions.get(frames[index].f_code):
+            forward, outside = frames[index], frames[index + 1 :]
+            names, rest, _, values = inspect.getargvalues(forward)
+            arguments = tuple(values.get(name) for name in [*names, rest or ""])
+            return Site(_key(outside), function, source(outside[0]), arguments, forward.f_lasti)
+    first = next((index for index, frame in enumerate(frames) if _is_model_code(frame.f_code)), None)
+    if first is None:
+        return Site(source=source(sys._getframe()))
+    caller = frames[first]
+    function = _instruction(caller)[1]
+    if not _is_torch_function(function):
+        # The bytecode may only say `self.act`. If that is written in Python, its frame has the real name.
+        function = next((frame.f_code.co_name for frame in reversed(frames[:first]) if _is_public(frame)), "")
+    return Site(_key(frames[first:]), function, source(caller))
+
+
+def call_site() -> Site:
+    """Where the module whose hook is running was called."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    outside = frame.f_back if frame else None
+    return Site(_key(list(_until_module_call(outside))), source=source(outside)) if outside else Site()
+
+
+def source(frame: FrameType | None) -> str:
+    """The file name and line of the innermost frame that is the user's."""
+    while frame is not None:
+        code = frame.f_code
+        if _is_model_code(code) and not code.co_filename.startswith(_TORCH):
+            return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+def _until_module_call(frame: FrameType | None = None) -> Iterator[FrameType]:
+    frame = frame or sys._getframe(2)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        yield frame
+        frame = frame.f_back
+
+
+def _key(frames: list[FrameType]) -> Hashable:
+    model = (frame for frame in frames if _is_model_code(frame.f_code))
+    return tuple((id(frame.f_code), _instruction(frame)[0]) for frame in model)
+
+
+def _is_model_code(code: CodeType) -> bool:
+    path = code.co_filename
+    if code.co_name in _RELAYS:
+        return False
+    if path.startswith(_TORCH):
+        return path.startswith(_LAYERS) and not path.endswith(f"{os.sep}module.py")
+    return not path.startswith(_OURS) or path.startswith(f"{_OURS}demo")
+
+
+def _is_public(frame: FrameType) -> bool:
+    name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+    return name.startswith("torch.") and "._" not in name and ".<" not in name
+
+
+@cache
+def _is_torch_function(name: str) -> bool:
+    if name == "setitem":
+        return True
+    return not name.startswith("_") and any(name in dir(namespace) for namespace in _NAMESPACES)
+
+
+def _instruction(frame: FrameType) -> tuple[Hashable, str]:
+    return _instructions(frame.f_code).get(frame.f_lasti, (frame.f_lasti, ""))
+
+
+@lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> dict[int, tuple[Hashable, str]]:
+    """For each offset, the span of source that it runs, and the name that it calls."""
+    found: dict[int, tuple[Hashable, str]] = {}
+    loaded: dict[Hashable, str] = {}  # the last name loaded by an expression that starts at this place
+    previous = 0
+    for instruction in dis.get_instructions(code):
+        span = getattr(instruction, "positions", None)  # Python 3.10 has none
+        name = _INSTRUCTIONS.get(instruction.opname, "")
+        if span is not None and span.col_offset is not None:
+            start = (span.lineno, span.col_offset)
+            if instruction.opname.startswith("LOAD_") and isinstance(instruction.argval, str):
+                loaded[start] = instruction.argval
+            elif instruction.opname.startswith(("CALL", "PRECALL")):
+                name = loaded.get(start, "")
+        # While it waits for a Python function, a frame points at the padding behind the instruction.
+        found.update(dict.fromkeys(range(previous + 2, instruction.offset, 2), found.get(previous, (0, ""))))
+        found[instruction.offset] = (span or instruction.offset, name)
+        previous = instruction.offset
+    return found
