@@ -6,6 +6,22 @@ from typing import Any, Literal
 
 Severity = Literal["info", "warning", "error"]
 HEALTH: dict[Severity, int] = {"info": 0, "warning": 1, "error": 2}
+KINDS = (
+    "nonfinite",
+    "vanishing_gradient",
+    "exploding_gradient",
+    "exploding_activation",
+    "dead_units",
+    "asymmetry",
+    "saturation",
+    "no_gradient",
+    "not_updating",
+    "update_too_large",
+    "stale_gradients",
+    "collapse",
+    "spike",
+    "input_scale",
+)
 
 
 @dataclass(frozen=True)
@@ -14,9 +30,9 @@ class Finding:
 
     kind: str
     severity: Severity
-    name: str  # the culprit module, "" if model-wide
-    step: int  # first seen
-    last_step: int
+    name: str = ""  # the culprit module, "" if model-wide
+    step: int = 0  # first seen
+    last_step: int = 0
     affected: tuple[str, ...] = ()
     message: str = ""
     evidence: dict[str, Any] = field(default_factory=dict)  # plain JSON values
