@@ -1,0 +1,68 @@
+"""Dataclasses to and from JSON. Their annotations are the schema."""
+
+import json
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from functools import cache
+from types import UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, default=_plain, separators=(",", ":"), skipkeys=True)
+
+
+def loads(kind: type[T], text: str | bytes) -> T:
+    """Unknown fields are ignored and absent ones take their default. Anything else amiss is a ValueError."""
+    try:
+        value: T = _decoder(kind)(json.loads(text))
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"not a valid {kind.__name__}: {error}") from None
+    return value
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return vars(value)
+    # The evidence of a user's own rule can hold anything.
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else f"<{type(value).__name__}>"
+
+
+@cache
+def _field_decoders(kind: Any) -> dict[str, Callable[[Any], Any]]:
+    hints = get_type_hints(kind)
+    return {field.name: _decoder(hints[field.name]) for field in fields(kind)}
+
+
+def _decoder(kind: Any) -> Callable[[Any], Any]:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return lambda value: value
+    if origin in (Union, UnionType):  # always `X | None`
+        present = _decoder(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin in (tuple, list):
+        item = _decoder(arguments[0])
+        return lambda values: origin(map(item, values))
+    if origin is dict:
+        item = _decoder(arguments[1])
+        return lambda values: {key: item(value) for key, value in values.items()}
+
+    def record(values: dict[str, Any]) -> Any:
+        decoders = _field_decoders(kind)
+        return kind(**{key: decoders[key](value) for key, value in values.items() if key in decoders})
+
+    def scalar(value: Any) -> Any:
+        if (
+            value in arguments
+            if origin is Literal
+            else isinstance(value, (int, float) if kind is float else kind)
+        ):
+            return value
+        raise TypeError(f"unexpected value {value!r:.40}")
+
+    return record if is_dataclass(kind) else scalar

@@ -1,0 +1,104 @@
+"""The writing end of a recording. One thread uses it at a time."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from . import layout, lock, reader, writer
+from .findings import Note
+from .graph import Graph
+from .layout import Part
+from .result import Summary
+
+MAX_UNWRITTEN_BYTES = 64 * 2**20  # kept in memory while the disk refuses
+MAX_RECENT_BYTES = 32 * 2**20  # bounds the work of one merge
+
+
+class Journal:
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder = folder
+        self.lost: Note | None = None  # the steps that never reached the disk
+        self._session = 0
+        self._last_step = -1
+        self._unwritten: list[tuple[int, pa.Table, pa.Table]] = []  # session, stats, steps
+        self._recent_bytes = 0
+        self._summary: Summary | None = None
+        self._graph = Graph()
+
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = lock.acquire(folder)
+        try:
+            for draft in folder.glob(".*.draft"):  # left by a killed process
+                draft.unlink()
+            found = reader.read_marker(folder)
+            if found is None:
+                writer.write_document(folder / layout.MARKER, layout.Marker(layout.FORMAT, name))
+            elif found.name != name:
+                raise ValueError(f"{folder} holds the recording of name={found.name!r}, not of name={name!r}")
+        except BaseException:
+            self._lock.close()
+            raise
+
+    def append(self, stats: pa.Table, steps: pa.Table) -> None:
+        """Take in ascending steps. If they go back, they supersede what came after."""
+        if not self._session or steps["step"][0].as_py() <= self._last_step:
+            self._start_session()
+        self._last_step = steps["step"][-1].as_py()
+        self._unwritten.append((self._session, stats, steps))
+
+    def write(self) -> None:
+        """What the disk refuses is tried again next time."""
+        try:
+            while self._unwritten:
+                batches = [batch[1:] for batch in self._unwritten if batch[0] == self._unwritten[0][0]]
+                first, last = batches[0][1]["step"][0].as_py(), batches[-1][1]["step"][-1].as_py()
+                part = Part(self._unwritten[0][0], first, last, recent=True)
+                writer.write_part(self.folder, part, iter(batches))
+                del self._unwritten[: len(batches)]
+                self._recent_bytes += sum((self.folder / part.file(t)).stat().st_size for t in layout.TABLES)
+        finally:
+            self._give_up(beyond=MAX_UNWRITTEN_BYTES)
+        if self._recent_bytes > MAX_RECENT_BYTES:
+            self.seal()
+
+    def describe(self, summary: Summary) -> None:
+        """Store the findings, notes and graph, where they have changed."""
+        if not self._session:
+            if layout.parts(layout.listing(self.folder)):
+                return  # a watcher that has seen no step has nothing to add to an earlier recording
+            self._start_session()
+        if summary.graph.nodes and summary.graph != self._graph:
+            writer.write_document(self.folder / layout.document("graph", self._session), summary.graph)
+            self._graph = summary.graph
+        if (rest := replace(summary, graph=Graph())) != self._summary:
+            writer.write_document(self.folder / layout.document("summary", self._session), rest)
+            self._summary = rest
+
+    def seal(self) -> None:
+        writer.seal(self.folder)
+        self._recent_bytes = 0
+
+    def lose(self, first: int, last: int) -> None:
+        first = self.lost.step if self.lost else first
+        self.lost = Note("recording", "has a gap: not all of these steps could be written", first, last, True)
+
+    def abandon_unwritten(self) -> None:
+        self._give_up(beyond=0)
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def _start_session(self) -> None:
+        # Past every earlier one, even if this machine's clock is behind.
+        latest = max([self._session, *layout.sessions(layout.listing(self.folder))])
+        self._session = max(time.time_ns() // 10**6, latest + 1)
+        self._summary, self._graph = None, Graph()
+
+    def _give_up(self, beyond: int) -> None:
+        size = sum(stats.nbytes + steps.nbytes for _, stats, steps in self._unwritten)
+        while size > beyond:
+            _, stats, steps = self._unwritten.pop(0)
+            size -= stats.nbytes + steps.nbytes
+            self.lose(steps["step"][0].as_py(), steps["step"][-1].as_py())

@@ -1,0 +1,247 @@
+"""Reads a recording's files, wherever they are kept."""
+
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from . import documents, layout
+from .findings import Finding, Note
+from .graph import Graph
+from .layout import Listing, Part
+from .result import Recording, Summary
+from .samples import Kind
+from .tables import STATS, STEPS
+
+T = TypeVar("T")
+
+MAX_DOCUMENT_BYTES = 256 * 2**20
+MAX_GROUP_BYTES = 2**30  # one Parquet row group, unpacked
+MAX_ROWS = 50_000_000  # of either table, in one load: about 12 GB of `stats`
+
+_SCHEMAS = {"stats": STATS, "steps": STEPS}
+_DAMAGE = (OSError, ValueError, KeyError, pa.ArrowException)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which rows to read. None is all."""
+
+    steps: range | tuple[int, ...] | None = None
+    names: tuple[str, ...] | None = None  # exact names, or glob patterns
+    kinds: tuple[str, ...] | None = None
+
+    def overlaps(self, first: int, last: int) -> bool:
+        if isinstance(self.steps, range):
+            return bool(self.steps) and self.steps[0] <= last and first <= self.steps[-1]
+        return self.steps is None or any(first <= step <= last for step in self.steps)
+
+
+def selection(steps: Any = None, names: Any = None, kinds: Any = None) -> Selection:
+    """Check what a user passed to `load`."""
+    try:
+        if isinstance(steps, slice):
+            steps = range(steps.start or 0, 2**62 if steps.stop is None else steps.stop, steps.step or 1)
+        if steps is not None and not isinstance(steps, range):
+            steps = tuple(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
+    except TypeError:
+        raise TypeError(f"steps must be a step, a list of steps, a range or a slice, not {steps!r}") from None
+    if min((steps.start, steps.stop, steps.step) if isinstance(steps, range) else steps or (0,)) < 0:
+        raise ValueError("steps are counted from 0 upwards, and cannot be negative")
+    names, kinds = (
+        None if it is None else (it,) if isinstance(it, str) else tuple(it) for it in (names, kinds)
+    )
+    for kind in kinds or ():
+        if kind not in get_args(Kind):
+            raise ValueError(f"unknown kind {kind!r}: choose from {', '.join(get_args(Kind))}")
+    return Selection(steps, names, kinds)
+
+
+def needed(files: Listing, chosen: Selection) -> list[str]:
+    """The files that `read` opens."""
+    tables = [part.file(table) for part, _ in _history(files, chosen) for table in layout.TABLES]
+    latest = [file for kind in ("summary", "graph") for file in _documents(files, kind)[:1]]
+    return [file for file in (layout.MARKER, *latest, *tables) if file in files]
+
+
+def read_marker(folder: Path) -> layout.Marker | None:
+    """None if it is absent or damaged."""
+    try:
+        marker = _read_document(folder / layout.MARKER, layout.Marker)
+    except _DAMAGE:
+        return None
+    if marker.format > layout.FORMAT:
+        raise ValueError(
+            f"this recording has format {marker.format}, and this version reads up to {layout.FORMAT}: "
+            "upgrade with `pip install --upgrade torchspace-track`"
+        )
+    return marker
+
+
+def read_summary(folder: Path, files: Listing) -> Summary:
+    marker = read_marker(folder)
+    damage = [] if marker else [_damaged(layout.MARKER, ValueError("absent, or not valid"), range(1))]
+
+    def latest(kind: str, default: T) -> T:
+        for file in _documents(files, kind)[:1]:
+            try:
+                return _read_document(folder / file, type(default))
+            except _DAMAGE as error:
+                damage.append(_damaged(file, error, range(1)))
+        return default
+
+    summary = latest("summary", Summary())
+    return replace(
+        summary,
+        name=marker.name if marker else summary.name,
+        graph=latest("graph", Graph()),
+        findings=_linked(summary.findings),
+        notes=summary.notes + damage,
+    )
+
+
+def read(folder: Path, files: Listing, chosen: Selection) -> Recording:
+    """`files` lists the whole recording. Of these, `folder` must hold the `needed` ones."""
+    summary = read_summary(folder, files)
+    history, damage, frames = _history(files, chosen), [], {}
+    for table, schema in _SCHEMAS.items():
+        wanted = chosen if table == "stats" else Selection(chosen.steps)
+        if wanted == Selection():  # the footers tell, before anything is unpacked
+            _check_rows(table, sum(_row_count(folder / part.file(table)) for part, _ in history))
+        groups, rows = [schema.empty_table()], 0
+        for part, valid in history:
+            for group in _intact_groups(folder, part, table, valid, wanted, damage.append):
+                groups.append(group)
+                _check_rows(table, rows := rows + len(group))
+        frames[table] = pa.concat_tables(groups).to_pandas()
+    return Recording(**(vars(summary) | {"notes": summary.notes + damage}), **frames)
+
+
+def read_folder(folder: Path, chosen: Selection) -> Recording:
+    for _ in range(10):
+        try:
+            return read(folder, layout.listing(folder), chosen)
+        except FileNotFoundError:  # a live writer has merged its recent parts meanwhile
+            continue
+    raise FileNotFoundError(f"the files in {folder} keep vanishing")
+
+
+def batches(folder: Path, part: Part, valid: range) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """The `stats` and `steps` of a part, a few megabytes at a time. What is damaged is passed over."""
+
+    def groups(table: str, steps: range) -> Iterator[pa.Table]:
+        return _intact_groups(folder, part, table, steps, Selection(), lambda note: None)
+
+    for steps in filter(len, groups("steps", valid)):
+        span = range(steps["step"][0].as_py(), steps["step"][-1].as_py() + 1)
+        yield pa.concat_tables([STATS.empty_table(), *groups("stats", span)]), steps
+
+
+def _history(files: Listing, chosen: Selection) -> list[tuple[Part, range]]:
+    return [(part, valid) for part, valid in layout.history(files) if chosen.overlaps(valid[0], valid[-1])]
+
+
+def _documents(files: Listing, kind: str) -> Sequence[str]:
+    """Newest first."""
+    return sorted((file for file in files if file.startswith(kind)), reverse=True)
+
+
+def _linked(findings: list[Finding]) -> list[Finding]:
+    """JSON holds a copy of each cause. Point at the finding in the list again."""
+    identity = operator.attrgetter("id", "kind", "name", "step")
+    causes = {identity(finding): finding for finding in findings if finding.cause is None}
+    return [
+        replace(it, cause=causes.get(identity(it.cause), it.cause)) if it.cause else it for it in findings
+    ]
+
+
+def _read_document(path: Path, kind: type[T]) -> T:
+    if path.is_symlink():
+        raise ValueError("it is a link")
+    if path.stat().st_size > MAX_DOCUMENT_BYTES:
+        raise ValueError(f"it is past the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
+    return documents.loads(kind, path.read_bytes())
+
+
+def _row_count(path: Path) -> int:
+    try:
+        return int(pq.read_metadata(path).num_rows)
+    except _DAMAGE:  # named when it is read
+        return 0
+
+
+def _check_rows(table: str, rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise ValueError(
+            f"`{table}` has more than the {MAX_ROWS:,} rows that one load may hold: "
+            "select some with steps=, names= or kinds="
+        )
+
+
+def _intact_groups(
+    folder: Path, part: Part, table: str, valid: range, chosen: Selection, report: Callable[[Note], None]
+) -> Iterator[pa.Table]:
+    file = part.file(table)
+    try:
+        if (folder / file).is_symlink():
+            raise ValueError("it is a link")
+        yield from _groups(folder / file, _SCHEMAS[table], valid, chosen)
+    except _DAMAGE as error:
+        if part.recent and isinstance(error, FileNotFoundError):
+            raise
+        report(_damaged(file, error, valid))
+
+
+def _groups(path: Path, schema: pa.Schema, valid: range, chosen: Selection) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path, page_checksum_verification=True) as file:
+        known = [name for name in schema.names if name in file.schema_arrow.names]
+        position = file.schema.names.index("step")
+        for index in range(file.num_row_groups):
+            group = file.metadata.row_group(index)
+            bounds = group.column(position).statistics
+            if bounds is not None and bounds.has_min_max:
+                first, last = max(bounds.min, valid.start), min(bounds.max, valid.stop - 1)
+                if first > last or not chosen.overlaps(first, last):
+                    continue
+            if group.total_byte_size > MAX_GROUP_BYTES or group.num_rows > MAX_ROWS:
+                raise ValueError(f"a row group is past the limit of {MAX_GROUP_BYTES >> 20} MiB")
+            rows = file.read_row_group(index, known, use_threads=False)
+            # A column that is younger than the file reads as null.
+            columns = [rows[name] if name in known else pa.nulls(len(rows)) for name in schema.names]
+            yield _filter(pa.table(columns, names=schema.names).cast(schema), valid, chosen)
+
+
+def _filter(rows: pa.Table, valid: range, chosen: Selection) -> pa.Table:
+    step, steps = rows["step"].to_numpy(), chosen.steps
+    keep = (valid.start <= step) & (step < valid.stop)
+    if isinstance(steps, range):
+        keep &= (steps.start <= step) & (step < steps.stop) & ((step - steps.start) % steps.step == 0)
+    elif steps is not None:
+        keep &= np.isin(step, steps)
+    if chosen.kinds is not None:
+        keep &= pc.is_in(rows["kind"], pa.array(chosen.kinds, pa.string())).to_numpy()
+    if chosen.names is not None:
+        names = [
+            name
+            for name in rows["name"].unique().to_pylist()
+            if any(name == pattern or fnmatchcase(name, pattern) for pattern in chosen.names)
+        ]
+        keep &= pc.is_in(rows["name"], pa.array(names, pa.string())).to_numpy()
+    return rows if keep.all() else rows.filter(keep)
+
+
+def _damaged(file: str, error: Exception, steps: range) -> Note:
+    # Arrow's message for a system error quotes the whole path.
+    detail = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
+    reason = f"is damaged and was left out ({detail!r:.200})"
+    logging.getLogger("torchspace_track").warning("%s %s", file, reason)
+    return Note(file, reason, steps[0], steps[-1], fault=True)
