@@ -139,7 +139,7 @@ class Publisher:
             self._ask(Occasion.WRITE, time.monotonic() + self._timeout)
         elif self._pid == os.getpid():
             self._written.wait(self._timeout)
-        stored = reader.read_folder(self.folder, reader.Selection())
+        stored = reader.read_folder(self.folder, reader.ALL)
         summary = self._scribe.complete(self._summary)
         damage = [note for note in stored.notes if layout.is_ours(note.subject) and note not in summary.notes]
         return replace(stored, **(vars(summary) | {"notes": summary.notes + damage}))
@@ -267,7 +267,7 @@ class Publisher:
         if not self._temporary and (bulletin := self._scribe.publish(summary, occasion)):
             self._pulse()
             for outlet in self._outlets:
-                outlet.bulletins.post(replace(bulletin, final=bulletin.final or outlet.ending))
+                outlet.post(bulletin)
 
 
 def timeout() -> float:

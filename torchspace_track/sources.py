@@ -42,12 +42,15 @@ def load(
         return reader.read(Path(folder), files, chosen)
 
 
-def sync(folder: str | os.PathLike[str], run: Any) -> None:
-    """Upload whatever `run` lacks of the recordings in `folder`, which is left as it is."""
+def sync(folder: str | os.PathLike[str], run: Any) -> int:
+    """Upload whatever `run` lacks of the recordings in `folder`, which is left as it is.
+
+    Returns the number of files that were missing.
+    """
     from .publishing.syncing import upload
 
     root = _root(Path(folder).expanduser())
-    upload([root / slug for slug in _slugs(root) or [_pick([], None, str(folder))]], run)
+    return upload([root / slug for slug in _slugs(root) or [_pick([], None, str(folder))]], run)
 
 
 def recording_folder(path: Path, name: str | None) -> Path:

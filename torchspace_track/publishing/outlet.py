@@ -1,6 +1,7 @@
 """One tracker, as the publisher sees it: its threads, and the hook on the end of its run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ..faults import Notes
@@ -17,6 +18,10 @@ class Outlet:
         self._couriers = [courier for courier in (self.pulses, self.bulletins) if courier]
         self._unhook = tracker.on_end(partial(on_end, self))
 
+    def post(self, bulletin: Bulletin) -> None:
+        self.tracker.closing = bulletin.final or self.ending
+        self.bulletins.post(replace(bulletin, final=self.tracker.closing))
+
     def wait(self, deadline: float) -> bool:
         """Whether everything has arrived."""
         return all([courier.wait(deadline) for courier in self._couriers])  # noqa: C419 (wait for each)
@@ -26,5 +31,6 @@ class Outlet:
 
     def stop(self) -> None:
         self._unhook()
+        self.tracker.abandoned = True
         for courier in self._couriers:
             courier.stop()

@@ -38,10 +38,10 @@ class Scribe:
         self._published: tuple[Step | None, Summary] | None = None
         self._unsealed = True  # a killed watcher may have left recent parts
         self._alarm = (0, 0)
-        # A step is on disk within 10 s. In a week, the panel is made about 1,100 times and 110 parts last.
+        # A step is on disk within 10 s. In a week, the panel is made about 1,000 times and 110 parts last.
         self._writing = Pace(3, 1 / 4, 10, first=3)
-        self._publishing = Pace(10, 1 / 10, 600, first=3)
-        self._sealing = Pace(10, 1 / 4, 7200, first=3)
+        self._publishing = Pace(20, 1 / 5, 600, first=3)
+        self._sealing = Pace(20, 1 / 4, 7200, first=3)
 
     def wants_steps(self, summary: Summary) -> bool:
         return self._writing.due() or self._publishing.due() or _alarm(summary) > self._alarm
@@ -96,6 +96,7 @@ class Scribe:
         self._published = (self._step, summary)
         return Bulletin(
             self._journal.folder,
+            self._journal.session,
             summary,
             self._panel(summary),
             self._step and Pulse(self._step, self._sample, summary.findings),

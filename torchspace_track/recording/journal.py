@@ -20,7 +20,7 @@ class Journal:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
         self.lost: Note | None = None  # the steps that never reached the disk
-        self._session = 0
+        self.session = 0
         self._last_step = -1
         self._unwritten: list[tuple[int, pa.Table, pa.Table]] = []  # session, stats, steps
         self._recent_bytes = 0
@@ -43,10 +43,10 @@ class Journal:
 
     def append(self, stats: pa.Table, steps: pa.Table) -> None:
         """Take in ascending steps. If they go back, they supersede what came after."""
-        if not self._session or steps["step"][0].as_py() <= self._last_step:
+        if not self.session or steps["step"][0].as_py() <= self._last_step:
             self._start_session()
         self._last_step = steps["step"][-1].as_py()
-        self._unwritten.append((self._session, stats, steps))
+        self._unwritten.append((self.session, stats, steps))
 
     def write(self) -> None:
         """What the disk refuses is tried again next time."""
@@ -65,15 +65,15 @@ class Journal:
 
     def describe(self, summary: Summary) -> None:
         """Store the findings, notes and graph, where they have changed."""
-        if not self._session:
+        if not self.session:
             if layout.parts(layout.listing(self.folder)):
                 return  # a watcher that has seen no step has nothing to add to an earlier recording
             self._start_session()
         if summary.graph.nodes and summary.graph != self._graph:
-            writer.write_document(self.folder / layout.document("graph", self._session), summary.graph)
+            writer.write_document(self.folder / layout.document("graph", self.session), summary.graph)
             self._graph = summary.graph
         if (rest := replace(summary, graph=Graph())) != self._summary:
-            writer.write_document(self.folder / layout.document("summary", self._session), rest)
+            writer.write_document(self.folder / layout.document("summary", self.session), rest)
             self._summary = rest
 
     def seal(self) -> None:
@@ -92,8 +92,8 @@ class Journal:
 
     def _start_session(self) -> None:
         # Past every earlier one, even if this machine's clock is behind.
-        latest = max([self._session, *layout.sessions(layout.listing(self.folder))])
-        self._session = max(time.time_ns() // 10**6, latest + 1)
+        latest = max([self.session, *layout.sessions(layout.listing(self.folder))])
+        self.session = max(time.time_ns() // 10**6, latest + 1)
         self._summary, self._graph = None, Graph()
 
     def _give_up(self, beyond: int) -> None:

@@ -46,6 +46,9 @@ class Selection:
         return self.steps is None or any(first <= step <= last for step in self.steps)
 
 
+ALL = Selection()
+
+
 def selection(steps: Any = None, names: Any = None, kinds: Any = None) -> Selection:
     """Check what a user passed to `load`."""
     try:
@@ -115,14 +118,14 @@ def read(folder: Path, files: Listing, chosen: Selection) -> Recording:
     history, damage, frames = _history(files, chosen), [], {}
     for table, schema in _SCHEMAS.items():
         wanted = chosen if table == "stats" else Selection(chosen.steps)
-        if wanted == Selection():  # the footers tell, before anything is unpacked
+        if wanted == ALL:  # the footers tell, before anything is unpacked
             _check_rows(table, sum(_row_count(folder / part.file(table)) for part, _ in history))
-        groups, rows = [schema.empty_table()], 0
+        kept, rows = [schema.empty_table()], 0
         for part, valid in history:
             for group in _intact_groups(folder, part, table, valid, wanted, damage.append):
-                groups.append(group)
+                kept.append(group)
                 _check_rows(table, rows := rows + len(group))
-        frames[table] = pa.concat_tables(groups).to_pandas()
+        frames[table] = pa.concat_tables(kept).to_pandas()
     return Recording(**(vars(summary) | {"notes": summary.notes + damage}), **frames)
 
 
@@ -135,15 +138,16 @@ def read_folder(folder: Path, chosen: Selection) -> Recording:
     raise FileNotFoundError(f"the files in {folder} keep vanishing")
 
 
+def groups(folder: Path, part: Part, table: str, valid: range, chosen: Selection = ALL) -> Iterator[pa.Table]:
+    """One table of a part, a few megabytes at a time. What is damaged is passed over."""
+    return filter(len, _intact_groups(folder, part, table, valid, chosen, lambda note: None))
+
+
 def batches(folder: Path, part: Part, valid: range) -> Iterator[tuple[pa.Table, pa.Table]]:
-    """The `stats` and `steps` of a part, a few megabytes at a time. What is damaged is passed over."""
-
-    def groups(table: str, steps: range) -> Iterator[pa.Table]:
-        return _intact_groups(folder, part, table, steps, Selection(), lambda note: None)
-
-    for steps in filter(len, groups("steps", valid)):
+    """`stats` and `steps` side by side."""
+    for steps in groups(folder, part, "steps", valid):
         span = range(steps["step"][0].as_py(), steps["step"][-1].as_py() + 1)
-        yield pa.concat_tables([STATS.empty_table(), *groups("stats", span)]), steps
+        yield pa.concat_tables([STATS.empty_table(), *groups(folder, part, "stats", span)]), steps
 
 
 def _history(files: Listing, chosen: Selection) -> list[tuple[Part, range]]:

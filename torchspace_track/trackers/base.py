@@ -27,7 +27,7 @@ class Pulse:
     """The present moment of a run."""
 
     step: Step
-    sample: Sample | None  # the latest, which may be of an earlier step
+    sample: Sample | None  # ignored if it is of an earlier step
     findings: list[Finding]
 
 
@@ -36,6 +36,7 @@ class Bulletin:
     """The whole state of a recording, so that a tracker that missed some needs only the newest."""
 
     folder: Path
+    session: int
     summary: Summary
     panel: str  # HTML; empty if it could not be made
     pulse: Pulse | None  # None before the first step
@@ -67,11 +68,14 @@ class Tracker(ABC):
     home: Path  # where the run's recordings are kept when the user names no folder
     resumed: bool  # whether the run is likely to hold a recording already
     wants_pulse = False
+    repeats_itself = False  # whether a second tracker object would log the same bulletin again
 
     def __init__(self, slug: str) -> None:
         self.slug = slug
         self.prefix = f"torchspace/{slug}" if slug else "torchspace"
         self.hurry = Event()  # set while someone waits for a delivery
+        self.closing = False  # the last bulletin is on its way
+        self.abandoned = False  # and nobody waits for it any more
 
     @abstractmethod
     def store(self) -> Store | None:

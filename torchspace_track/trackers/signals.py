@@ -16,7 +16,7 @@ MAX_KINDS = 18  # with the other scalars, the panel and the tables: 30 keys
 MAX_NOTIFICATIONS = 10
 RESERVED_FOR_ERRORS = 2
 
-_worst: dict[str, int] = {}  # by run address
+_health: dict[str, dict[str, int]] = {}  # by run and model
 
 
 def scalars(pulse: Pulse) -> dict[str, float]:
@@ -26,7 +26,7 @@ def scalars(pulse: Pulse) -> dict[str, float]:
         "alerts": len(alerts(pulse.findings)),
         **alert_counts(pulse.findings),
         "grad_norm": pulse.step.grad_norm,
-        **(_curves(pulse.sample) if pulse.sample else {}),
+        **(_curves(pulse.sample) if pulse.sample and pulse.sample.step == pulse.step.step else {}),
     }
     return {key: value for key, value in values.items() if value is not None and math.isfinite(value)}
 
@@ -41,10 +41,11 @@ def alert_counts(findings: Iterable[Finding]) -> dict[str, int]:
     return dict(list(counts.items())[:MAX_KINDS])
 
 
-def run_health(address: str, findings: Iterable[Finding]) -> int:
+def run_health(address: str, slug: str, findings: Iterable[Finding]) -> int:
     """The worst so far among all models that this process watches in one run."""
-    _worst[address] = max(_worst.get(address, 0), health(findings))
-    return _worst[address]
+    models = _health.setdefault(address, {})
+    models[slug] = health(findings)
+    return max(list(models.values()))
 
 
 def one_line(text: str, limit: int) -> str:

@@ -1,0 +1,80 @@
+"""Uploads a recording after the fact, by the same path as during training."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .. import trackers
+from ..panel import Digest
+from ..recording import layout, reader, writer
+from ..recording.result import Recording
+from ..recording.tables import STATS, replay
+from ..trackers.base import Bulletin, Pulse, Tracker
+from .resuming import download_missing
+
+
+def upload(folders: list[Path], run: Any) -> int:
+    """Returns how many files the run lacked."""
+    missing = 0
+    with _opened(run) as live:
+        for folder in folders:
+            marker = reader.read_marker(folder)
+            destinations = trackers.resolve(live, layout.slug(marker.name) if marker else "")
+            if destinations.folders or not destinations.trackers:
+                raise ValueError(
+                    "sync needs a tracker's run: 'runs:/<id>', 'wandb://entity/project/id', or a run"
+                )
+            for tracker in destinations.trackers:
+                with tempfile.TemporaryDirectory(prefix="torchspace-") as copy:
+                    missing += _upload(folder, Path(copy), tracker)
+    return missing
+
+
+def _upload(folder: Path, copy: Path, tracker: Tracker) -> int:
+    """Works on a copy, since the folder may be read-only, or in use."""
+    for file in layout.listing(folder):
+        writer.mirror(folder / file, copy / file)
+    writer.seal(copy)
+    files, store = layout.listing(copy), tracker.store()
+    remote = store.files(tracker.slug) if store else {}
+    missing = sum(remote.get(file) != size for file, size in layout.lasting(files).items())
+    if store:
+        list(download_missing(store, tracker.slug, files, copy))
+    if missing or not tracker.repeats_itself:
+        bulletin = _bulletin(copy)
+        tracker.resume(bulletin.summary.findings)  # old news should wake nobody
+        if bulletin.pulse:
+            tracker.pulse(bulletin.pulse)
+        tracker.send(bulletin)
+    return missing
+
+
+def _bulletin(folder: Path) -> Bulletin:
+    files = layout.listing(folder)
+    summary, digest, latest, pulse = reader.read_summary(folder, files), Digest(), STATS.empty_table(), None
+    session, steps = max(layout.sessions(files), default=0), None
+    for part, valid in layout.history(files):
+        for stats, steps in reader.batches(folder, part, valid):
+            digest.add(stats, steps, summary.findings)
+            session = part.session
+            if len(stats):
+                latest = stats.filter(stats["step"].to_numpy() == stats["step"][-1].as_py())
+    if steps is not None:
+        last = Recording(stats=latest.to_pandas(), steps=steps.slice(len(steps) - 1).to_pandas())
+        pulse = Pulse(*next(replay(last)), summary.findings)
+    return Bulletin(folder, session, summary, digest.page(summary), pulse, latest, final=True)
+
+
+@contextmanager
+def _opened(run: Any) -> Iterator[Any]:
+    """Only a live W&B run can be written to."""
+    if not (isinstance(run, str) and run.startswith("wandb:")):
+        yield run
+        return
+    trackers.require("wandb")
+    from ..trackers.wandb_store import reopened
+
+    with reopened(run) as live:
+        yield live

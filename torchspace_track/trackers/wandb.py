@@ -1,0 +1,173 @@
+"""Delivers a recording to a W&B run.
+
+A run has one open row and one step counter, both the user's. We only ever join that row (`commit=False`,
+no `step=`), where a later value replaces an earlier one. So every scalar describes the run so far, and the
+run's summary gets a copy, which reaches the server even if the user never closes the row.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from ..recording import layout, writer
+from ..recording.findings import Finding, alerts
+from . import internals, signals, views
+from .base import Bulletin, Pulse, RefusedError, Store, Tracker
+from .pace import Pace
+from .wandb_store import ARTIFACT_TYPE, WandbStore
+
+MAX_TABLE_ROWS = 500
+MAX_REQUESTED_BYTES = 25_000_000  # of panels logged ahead of their schedule because of flush()
+
+
+class WandbTracker(Tracker):
+    label = "W&B"
+    wants_pulse = repeats_itself = True
+
+    def __init__(self, run: Any, slug: str) -> None:
+        super().__init__(slug)
+        self._run, self._settings, self._id = run, run.settings, run.id
+        self._folder = Path(self._settings.sync_dir).absolute()
+        self.address = f"wandb://{run.entity or '<entity>'}/{run.project or '<project>'}/{run.id}"
+        self.resumed = bool(run.resumed)
+        # Beside the run's own folder, which is a new one each time that the run is resumed.
+        self.home = self._folder.parent / "torchspace" / layout.slug(run.project or "") / layout.slug(run.id)
+        self._notifier = signals.Notifier()
+        self._defined: set[str] = set()
+        self._logged: dict[str, float] = {}
+        self._files: dict[str, tuple[tuple[int, int], Any]] = {}  # size and time, and the manifest's entry
+        self._version_due = False
+        # W&B keeps every page. This gives 34 in a week, besides those for alerts and the last.
+        self._showing = Pace(20, 1 / 2, 12 * 3600)
+        self._shown: tuple[int, int] | None = None  # the page's hash, and the number of notifications
+        self._requested_bytes = 0
+
+    def store(self) -> Store | None:
+        return WandbStore(self.address, self._settings) if self.resumed else None
+
+    def source(self) -> Store | Path:
+        if self._settings.mode in ("offline", "dryrun") or (self._folder / "torchspace").is_dir():
+            return self._folder
+        return WandbStore(self.address, self._settings)
+
+    def logged_steps(self) -> int:
+        with suppress(wandb.Error, TypeError, ValueError):
+            return int(self._run.summary.get(f"{self.prefix}/step")) + 1 if self.resumed else 0
+        return 0
+
+    def resume(self, findings: list[Finding]) -> None:
+        list(self._notifier.untold(findings))
+
+    def on_end(self, callback: Callable[[bool], None]) -> Callable[[], None]:
+        return internals.before_wandb_finishes(self._run, partial(callback, True))
+
+    def pulse(self, pulse: Pulse) -> None:
+        values = {f"{self.prefix}/{key}": value for key, value in signals.scalars(pulse).items()}
+        values["torchspace/health"] = signals.run_health(self.address, self.slug, pulse.findings)
+        values[f"{self.prefix}/step"] = pulse.step.step
+        with _refusals():
+            for finding in self._notifier.untold(pulse.findings):
+                title, text = views.alert_title(finding, self.slug), views.alert_text(finding, self.slug)
+                self._run.alert(title, text, level="ERROR" if finding.severity == "error" else "WARN")
+            if not values.items() <= self._logged.items():
+                self._log(values)
+                self._logged = values
+
+    def send(self, bulletin: Bulletin) -> None:
+        with _refusals():
+            try:
+                artifact = self._log_files(bulletin)
+            finally:  # the panel comes from memory, and can go out while the disk is full
+                self._log_views(bulletin)
+        # Waiting keeps versions from piling up behind a stalled one. The last must not wait its turn, though.
+        while artifact and not self.abandoned and (bulletin.final or not self.closing):
+            with suppress(TimeoutError):
+                if error := internals.wandb_upload_error(artifact, seconds=0.5):
+                    self._version_due = True
+                    raise RefusedError(error)
+                return
+
+    def _log(self, values: dict[str, Any]) -> None:
+        axis = f"{self.prefix}/step"
+        # By exact name: a pattern would compete with the "*" that Lightning and Transformers define.
+        for key in sorted(values.keys() - self._defined, key=lambda key: key != axis):
+            if key == axis:
+                self._run.define_metric(axis, hidden=True)
+            elif key.startswith(f"{self.prefix}/") and isinstance(values[key], int | float):
+                self._run.define_metric(key, step_metric=axis)
+            self._defined.add(key)
+        self._run.log(dict(values), commit=False)
+        self._run.summary.update(values)
+
+    def _log_files(self, bulletin: Bulletin) -> Any:
+        """Each version lists the whole recording; W&B stores a file once. Returns the version, if there is one."""
+        # A copy in the run's own folder moves with it, and is what `load` and `sync` find there.
+        copy = self._folder / "torchspace" / self.slug
+        (copy / ".logged").mkdir(parents=True, exist_ok=True)
+        artifact = wandb.Artifact(self._artifact_name, ARTIFACT_TYPE)
+        files, changed = layout.lasting(layout.listing(bulletin.folder)), []
+        for file, size in files.items():
+            stamp = (size, (bulletin.folder / file).stat().st_mtime_ns)
+            if file not in self._files or self._files[file][0] != stamp:
+                writer.mirror(bulletin.folder / file, copy / file)
+                changed.append((file, stamp))
+        if (bulletin.folder / layout.PANEL).exists():
+            writer.mirror(bulletin.folder / layout.PANEL, copy / layout.PANEL)
+        new_part = any(file.endswith(".parquet") for file, _ in changed)
+        if not (new_part or self._version_due or (changed and (bulletin.final or bulletin.requested))):
+            return None
+
+        self._version_due = True
+        for file, stamp in changed:
+            path = copy / file
+            if file.endswith(".json"):  # it may be replaced before W&B has read it
+                path = copy / ".logged" / f"{stamp[1]}-{file}"
+                writer.mirror(copy / file, path)
+            self._files[file] = stamp, artifact.add_file(str(path), file, skip_cache=True, policy="immutable")
+        for file in files.keys() - dict(changed).keys():  # without hashing them again
+            artifact.manifest.add_entry(self._files[file][1])
+        artifact.metadata = {"slug": self.slug, "sessions": layout.sessions(files), "format": layout.FORMAT}
+        self._run.log_artifact(artifact)
+        self._version_due = False
+        return artifact
+
+    def _log_views(self, bulletin: Bulletin) -> None:
+        findings = bulletin.summary.findings
+        state = hash(bulletin.panel), min(len(alerts(findings)), signals.MAX_NOTIFICATIONS)
+        if self._shown and self._shown[0] == state[0]:
+            return
+        if not (bulletin.final or self._showing.due() or (self._shown and state[1] > self._shown[1])):
+            if not bulletin.requested or self._requested_bytes + len(bulletin.panel) > MAX_REQUESTED_BYTES:
+                return
+            self._requested_bytes += len(bulletin.panel)
+        self._showing.done()
+        self._shown = state[0], max(state[1], self._shown[1] if self._shown else 0)
+        if bulletin.panel:
+            self._log(
+                {f"{self.prefix}/panel": wandb.Html(bulletin.panel, inject=False, data_is_not_path=True)}
+            )
+        frames = {
+            "latest_step": views.latest_frame(bulletin.latest, MAX_TABLE_ROWS),
+            "findings": views.findings_frame(findings),
+        }
+        self._log({f"{self.prefix}/{key}": _table(frame) for key, frame in frames.items()})
+
+    @property
+    def _artifact_name(self) -> str:
+        return "-".join(filter(None, ("torchspace", layout.slug(self._id), self.slug)))
+
+
+def _table(frame: Any) -> wandb.Table:
+    return wandb.Table(columns=list(frame.columns), data=frame.astype(object).to_numpy().tolist())
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except wandb.errors.UsageError as error:  # the run has finished
+        raise RefusedError(str(error)) from error

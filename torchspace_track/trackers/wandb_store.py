@@ -1,0 +1,77 @@
+"""Reads recordings from a W&B server."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from ..recording import layout
+from .base import Store
+
+ARTIFACT_TYPE = "torchspace"
+
+
+def parse(address: str) -> tuple[str, str, str]:
+    match = re.fullmatch(r"wandb://([^/]+)/([^/]+)/(?:runs/)?([^/]+)/?", address)
+    if not match:
+        raise ValueError(f"expected 'wandb://entity/project/run id', not {address!r}")
+    return match[1], match[2], match[3]
+
+
+@contextmanager
+def reopened(address: str) -> Iterator[Any]:
+    """The run, live again, but with its state, logs and system details left as they are."""
+    entity, project, run_id = parse(address)
+    settings = wandb.Settings(
+        console="off",
+        silent=True,
+        save_code=False,
+        disable_git=True,
+        x_disable_meta=True,
+        x_disable_stats=True,
+        x_save_requirements=False,
+        x_update_finish_state=False,
+    )
+    with tempfile.TemporaryDirectory(prefix="torchspace-", ignore_cleanup_errors=True) as folder:
+        options: dict[str, Any] = {"resume": "allow", "mode": "online", "reinit": "create_new", "dir": folder}
+        with wandb.init(entity=entity, project=project, id=run_id, settings=settings, **options) as run:
+            yield run
+
+
+class WandbStore(Store):
+    def __init__(self, address: str, settings: Any = None) -> None:
+        """`settings` are a run's own, whose server and key may differ from the global ones."""
+        self.address, path = address, "/".join(parse(address))
+        api = (
+            wandb.Api({"base_url": settings.base_url}, api_key=settings.api_key) if settings else wandb.Api()
+        )
+        self._versions = [it for it in api.run(path).logged_artifacts() if it.type == ARTIFACT_TYPE]
+        self._versions.sort(key=lambda artifact: int(artifact.version.removeprefix("v")), reverse=True)
+        self._entries: dict[str, dict[str, Any]] = {}
+
+    def slugs(self) -> list[str]:
+        slugs = {artifact.metadata.get("slug") for artifact in self._versions}
+        return sorted(it for it in slugs if isinstance(it, str) and it == layout.slug(it))
+
+    def files(self, slug: str) -> layout.Listing:
+        """The newest version has everything, unless its watcher could not fetch what came before it."""
+        entries: dict[str, Any] = {}
+        for artifact in self._versions:
+            sessions = set(artifact.metadata.get("sessions", ()))
+            if artifact.metadata.get("slug") == slug and not (
+                entries and sessions <= {*layout.sessions(entries)}
+            ):
+                # An entry with a reference would be fetched from wherever it points.
+                found = artifact.manifest.entries.items()
+                entries = {
+                    it: artifact.get_entry(it) for it, e in found if layout.is_ours(it) and not e.ref
+                } | entries
+        self._entries[slug] = entries
+        return {file: entry.size or 0 for file, entry in entries.items()}
+
+    def download(self, slug: str, file: str, folder: Path) -> None:
+        self._entries[slug][file].download(str(folder), skip_cache=True)
