@@ -1,0 +1,120 @@
+"""What the graph says about layers and parameters, as far as the rules care."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ..recording.graph import Graph, Node
+
+Call = tuple[str, int]  # a module's name, and which of its calls in a pass
+
+# An activation function by its op, or by its module's class in lower case.
+_FUNCTIONS = {
+    **dict.fromkeys(("relu", "relu6", "reluactivation", "relusquaredactivation"), "relu"),
+    **dict.fromkeys(("gelu", "silu", "mish", "hardswish", "geluactivation", "newgeluactivation"), "soft"),
+    **{name: name for name in ("tanh", "sigmoid", "softmax")},
+}
+_KEEPS_UNITS = ("max_pool", "dropout")
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    nodes: dict[Call, Node] = field(default_factory=dict)
+    applies: dict[Call, str] = field(default_factory=dict)  # the activation function that a call ends with
+    feeds: dict[Call, str] = field(default_factory=dict)  # the functional one that alone takes its output
+    bounded: dict[Call, str] = field(default_factory=dict)  # can saturate, but has no `saturated_frac`
+    entries: frozenset[str] = frozenset()  # the weighted layers that an input reaches first
+    depths: dict[str, int] = field(default_factory=dict)  # weighted layers that start before a module
+    fan_ins: dict[str, int] = field(default_factory=dict)  # by parameter, for those that multiply an input
+    fused: frozenset[str] = frozenset()  # modules with several matrices, whose inner steps no hook sees
+
+
+def owner(parameter: str) -> str:
+    """The module that uses a parameter."""
+    if "parametrizations." in parameter:
+        return parameter.partition("parametrizations.")[0].removesuffix(".")
+    return parameter.rpartition(".")[0]
+
+
+def is_bias(parameter: str) -> bool:
+    return "bias" in parameter.rpartition(".")[2]
+
+
+def read_anatomy(graph: Graph) -> Anatomy:
+    modules = [node for node in graph.nodes if node.kind == "module"]
+    by_id = {node.id: node for node in graph.nodes}
+    last_child = {node.parent: node for node in graph.nodes if node.ran and node.kind in ("module", "op")}
+    consumers = defaultdict(list)
+    for edge in graph.edges:
+        consumers[edge.source].append(by_id[edge.target])
+
+    anatomy = Anatomy(
+        nodes={(node.name, node.call): node for node in modules},
+        entries=_entries(graph, consumers),
+        fused=frozenset(node.name for node in modules if _count_matrices(node) > 1),
+    )
+    depth = 0
+    for node in modules:
+        if applied := _applied_function(node, last_child.get(node.id)):
+            anatomy.applies[node.name, node.call] = applied
+        elif fed := _fed_function(node, consumers):
+            anatomy.feeds[node.name, node.call] = fed
+        if bound := _hidden_bound(node, applied, anatomy.feeds.get((node.name, node.call))):
+            anatomy.bounded[node.name, node.call] = bound
+        if node.name not in anatomy.depths:
+            anatomy.depths[node.name] = depth
+            depth += bool(node.parameters)
+        for name, shape in node.parameters.items():
+            if fan_in := _fan_in(node, name, shape):
+                anatomy.fan_ins.setdefault(name, fan_in)
+    return anatomy
+
+
+def _applied_function(node: Node, last_child: Node | None) -> str | None:
+    if last_child is not None:
+        return _FUNCTIONS.get(last_child.name) if last_child.kind == "op" else None
+    return _FUNCTIONS.get(node.type.lower()) or (_FUNCTIONS.get(node.ops[-1]) if node.ops else None)
+
+
+def _fed_function(node: Node, consumers: dict[str, list[Node]]) -> str | None:
+    while len(after := consumers.get(node.id, ())) == 1 and after[0].kind == "op":
+        node = after[0]
+        if not node.name.startswith(_KEEPS_UNITS):
+            return _FUNCTIONS.get(node.name)
+    return None
+
+
+def _hidden_bound(node: Node, applied: str | None, fed: str | None) -> str | None:
+    if fed in ("tanh", "sigmoid"):
+        return fed
+    if applied == "softmax" and node.outputs and len(node.outputs[0].shape) > 2:  # attention, not a router
+        return applied
+    return "recurrent" if node.type in ("RNN", "GRU", "LSTM") else None
+
+
+def _entries(graph: Graph, consumers: dict[str, list[Node]]) -> frozenset[str]:
+    waiting = [node for node in graph.nodes if node.kind == "input"]
+    seen, entries = set(), set()
+    while waiting:
+        node = waiting.pop()
+        if node.parameters:
+            entries.add(node.name)
+        elif node.id not in seen:
+            seen.add(node.id)
+            waiting += consumers.get(node.id, ())
+    return frozenset(entries)
+
+
+def _count_matrices(node: Node) -> int:
+    return sum(len(shape) == 2 for shape in node.parameters.values())
+
+
+def _fan_in(node: Node, name: str, shape: tuple[int, ...]) -> int | None:
+    leaf = name.rpartition(".")[2]
+    if len(shape) < 2 or is_bias(name) or "Norm" in node.type:
+        return None
+    if "Embedding" in node.type or any(word in leaf for word in ("pos", "emb", "token")):
+        return 1  # a table: each output reads one element
+    if node.type == "Conv1D":  # the linear layer of GPT-2, stored transposed
+        return shape[0]
+    return math.prod(shape[1:]) if len(shape) == 2 or "weight" in name else None

@@ -1,0 +1,167 @@
+"""How the gradient fares on its way back: vanishing_gradient, exploding_gradient, asymmetry.
+
+A layer's backward gain is the norm of the gradient at its output over that at the head. It does not
+depend on the loss scale, and is near 1 throughout a well-scaled network.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .frame import Floats, Frame, Indices, Mask
+from .rules import Rules
+from .symptom import Symptom, and_others
+from .window import Window, decades
+
+BLATANT = 1e3  # times past a threshold; one sample is then enough
+RECOVERED = 0.01  # the gain at which a decline is taken to start
+GRADUAL = 1.5  # decades lost or gained besides the largest single jump
+ABRUPT = 30  # how much larger a gain must be if one layer makes it, as an auxiliary loss can
+
+
+def vanishing_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
+    """A low gain that is lost layer by layer, or that holds for everything up to some depth.
+
+    A single drop into a side branch is by design: LoRA, LayerScale and gated residuals all have one.
+    """
+    frame = window.frame
+    if len(frame.chain) < 2 or frame.gradient_norms.min() >= rules.vanishing_gain * frame.head_gradient:
+        return
+    layers, gains = _gains_by_module(frame)
+    low = gains < rules.vanishing_gain
+    # Behind a weight that starts at zero the gain starts at zero too. Two may follow one another.
+    zero_init = bool(((window.parameters.now["first_rms"] == 0) & ~frame.lineup.is_bias).any())
+    for start, stop in _stretches(gains < max(RECOVERED, rules.vanishing_gain)):
+        if not low[start:stop].any():
+            continue
+        worst = start + int(gains[start:stop].argmin())
+        jumps = np.diff(decades(gains[worst : stop + 1]))
+        gradual = np.sort(jumps)[: -3 if zero_init else -1].sum() >= GRADUAL
+        if not (gradual or (start == 0 and not zero_init)):
+            continue
+        names = [frame.lineup.names[layer] for layer in layers]
+        name = names[worst if gradual or not len(jumps) else worst + int(jumps.argmax())]
+        affected = tuple(names[at] for at in range(start, stop) if low[at])
+        gain = float(gains[worst])
+        yield Symptom(
+            kind="vanishing_gradient",
+            name=name,
+            affected=affected,
+            message=f"The gradient that reaches {and_others(name, affected)} is down to {gain:.1e} of that at "
+            + f"{names[-1]}. It "
+            + (f"shrinks over {len(jumps)} layers." if gradual else f"is lost right after {name}."),
+            hint="Initialise for the activation (Kaiming for ReLU, Xavier for tanh), replace sigmoids, or add "
+            "normalisation or skip connections."
+            if gradual
+            else f"Look after {name} for a tiny factor, tiny weights or an activation that is flat there.",
+            evidence={"backward_gain": gain, "threshold": rules.vanishing_gain, "relative_to": names[-1]},
+            patience=1 if gradual and gain * BLATANT < rules.vanishing_gain else 3 * rules.patience,
+        )
+        return
+
+
+def exploding_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
+    """A high gain, against the largest gradient that the head has had: a converged head's is near zero."""
+    frame = window.frame
+    if len(frame.chain) < 2 or frame.gradient_norms.max() < rules.exploding_gain * window.peak_gradient:
+        return
+    # A norm layer scales small activations up, and their gradient with them. That does no harm.
+    gains = frame.gradient_norms / window.peak_gradient * np.minimum(frame.activations["rms"][frame.chain], 1)
+    worst = int(gains.argmax())
+    gain = float(gains[worst])
+    falls = -np.diff(decades(np.maximum.accumulate(gains[worst:][::-1])[::-1].clip(min=1)))
+    if gain < rules.exploding_gain or not len(falls):
+        return
+    gradual = falls.max() < 0.6 * falls.sum()
+    if not gradual and gain < ABRUPT * rules.exploding_gain:
+        return
+    names = [frame.lineup.names[layer] for layer in frame.chain]
+    name = names[worst if gradual else worst + int(falls.argmax())]
+    affected = tuple(dict.fromkeys(names[at] for at in np.flatnonzero(gains >= rules.exploding_gain)))
+    yield Symptom(
+        kind="exploding_gradient",
+        name=name,
+        affected=affected,
+        message=f"The gradient that reaches {and_others(name, affected)} is up to {gain:.1e} times that at "
+        + f"{names[-1]}. It "
+        + (f"grows over {len(falls)} layers." if gradual else f"grows right after {name}."),
+        hint="Add skip connections, or start with smaller weights or zeroed residual branches. Clipping only "
+        "hides the imbalance between layers."
+        if gradual
+        else f"Look after {name} for a division by something small, a root or log near zero, or a low temperature.",
+        evidence={"backward_gain": gain, "threshold": rules.exploding_gain, "relative_to": names[-1]},
+        patience=1 if gradual and gain > BLATANT * rules.exploding_gain else rules.patience,
+    )
+
+
+def exploding_through_time(window: Window, rules: Rules) -> Iterator[Symptom]:
+    """A fused RNN hides its time steps from hooks, but its weights sum the gradients of them all."""
+    frame, lineup = window.frame, window.frame.lineup
+    if not lineup.is_fused.any() or not window.peak_gradient > 0:
+        return
+    norms = np.nan_to_num(frame.weight_grads["rms"] * np.sqrt(frame.weight_grads["numel"]))
+    total = float(np.linalg.norm(norms))
+    unclipped = max((window.step.grad_norm or 0) / total, 1) if total else 1
+    # With inputs of size 1, a weight's gradient is about sqrt(fan-in) times that of its output.
+    gains = np.where(lineup.is_fused, norms * unclipped / np.sqrt(lineup.fan_ins) / window.peak_gradient, 0)
+    worst = int(gains.argmax())
+    name, gain = lineup.owners[worst], float(gains[worst]) / max(window.step.input_rms or 1, 1)
+    if gain >= rules.exploding_gain:
+        yield Symptom(
+            kind="exploding_gradient",
+            variant="recurrent",
+            name=name,
+            affected=(name,),
+            message=f"The gradient grows {gain:.1e}-fold inside {name or 'the model'}, going by that of "
+            f"{lineup.parameters[worst]}.",
+            hint="Initialise the recurrent weights orthogonally with a gain of at most 1, use an LSTM or GRU, or "
+            "backpropagate through fewer time steps. Clip the gradient norm as well.",
+            evidence={
+                "backward_gain": gain,
+                "threshold": rules.exploding_gain,
+                "parameter": lineup.parameters[worst],
+            },
+            patience=rules.patience,
+        )
+
+
+def asymmetry(window: Window, rules: Rules) -> Iterator[Symptom]:
+    """Linear and ReLU layers scale both passes alike. Norm layers and flat activations part the two gains."""
+    frame = window.frame
+    if len(frame.chain) < 3:
+        return
+    first, last = frame.chain[0], frame.chain[-1]
+    sizes = frame.activations["rms"][[first, last]] * np.sqrt(frame.activations["numel"][[first, last]])
+    if not sizes.min() > 0:
+        return
+    forward, backward = float(sizes[1] / sizes[0]), float(frame.gradient_norms[0]) / frame.head_gradient
+    if abs(math.log(backward) - math.log(forward)) >= math.log(rules.asymmetry_ratio):
+        names = frame.lineup.names[first], frame.lineup.names[last]
+        yield Symptom(
+            kind="asymmetry",
+            severity="info",
+            name=names[0],
+            affected=names,
+            message=f"Between {names[0]} and {names[1]}, the forward pass scales by {forward:.1e} and the "
+            f"backward pass by {backward:.1e}.",
+            hint="Early and late layers learn at different speeds under plain SGD. An adaptive optimizer evens that out.",
+            evidence={"forward_gain": forward, "backward_gain": backward, "threshold": rules.asymmetry_ratio},
+            patience=2 * rules.patience,
+        )
+
+
+def _gains_by_module(frame: Frame) -> tuple[Indices, Floats]:
+    """Each module's best call: a recurrent cell may forget its first steps, and still learn from the last."""
+    # Large activations have small gradients if a norm layer follows. That does no harm.
+    gains = frame.gradient_norms / frame.head_gradient * np.maximum(frame.activations["rms"][frame.chain], 1)
+    names = [frame.lineup.names[layer] for layer in frame.chain]
+    best = {names[at]: at for at in gains.argsort().tolist()}
+    chosen = sorted(best.values())
+    return frame.chain[chosen], gains[chosen]
+
+
+def _stretches(mask: Mask) -> list[tuple[int, int]]:
+    """The start and stop of each run of True."""
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return [(int(start), int(stop)) for start, stop in edges.reshape(-1, 2)]

@@ -1,0 +1,39 @@
+"""Turns the layers that a rule suspects into one group per incident."""
+
+from collections.abc import Iterable, Iterator
+from os.path import commonprefix
+from typing import NamedTuple
+
+from .rules import Rules, is_muted
+from .window import Window
+
+NEIGHBOURS = 8  # weighted layers apart, at most: the same place in the next transformer block
+MAX_GROUPS = 3  # any more, and the fault is model-wide
+
+
+class Group(NamedTuple):
+    members: list[int]  # indices of layers or parameters, shallowest first
+    names: tuple[str, ...]  # their modules, each once
+    depths: tuple[int, int]
+
+
+def groups(window: Window, rules: Rules, kind: str, suspects: Iterable[tuple[int, str]]) -> Iterator[Group]:
+    """`suspects` are indices, each with its module's name. Muted ones are left out."""
+    depths = window.anatomy.depths
+    heard = sorted(
+        (depths.get(name, 0), index, name) for index, name in suspects if not is_muted(rules, kind, name)
+    )
+    if not heard:
+        return
+    starts = [at for at in range(1, len(heard)) if heard[at][0] - heard[at - 1][0] > NEIGHBOURS]
+    starts = starts if len(starts) < MAX_GROUPS else []
+    for start, stop in zip([0, *starts], [*starts, len(heard)], strict=True):
+        found, members, names = zip(*heard[start:stop], strict=True)
+        yield Group(list(members), tuple(dict.fromkeys(names)), (found[0], found[-1]))
+
+
+def whole_module(names: tuple[str, ...], among: Iterable[str]) -> str | None:
+    """The innermost module that holds all of `names` and none of the others in `among`."""
+    common = ".".join(commonprefix([name.split(".") for name in names]))
+    inside = {name for name in among if not common or name == common or name.startswith(common + ".")}
+    return common if inside <= set(names) else None

@@ -1,0 +1,168 @@
+"""Parameters that do not learn: no_gradient, not_updating."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .frame import Mask
+from .grouping import Group, groups, whole_module
+from .rules import Rules
+from .symptom import Symptom, and_others, place
+from .window import Window
+
+UNCALLED = 2  # times `idle_steps`, for a module that has not run
+CONDITIONAL = 25  # times `idle_steps`, where modules take turns, as experts do
+LATE = 0.2  # of the run so far; schedules end with a stretch of tiny steps, shorter than this
+
+
+def no_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
+    """A parameter that is meant to train, and whose gradient stays None or zero."""
+    frame, lineup, now = window.frame, window.frame.lineup, window.parameters.now
+    idle = now["idle_samples"] > 0
+    if not idle.any() or not (now["active_at"] == frame.sample.step).any():
+        return  # no gradient anywhere: a loss of exactly zero, or a pass without backward
+    # A target network or an EMA copy is in no optimizer. Many a bias has no gradient in theory.
+    idle &= ~lineup.is_bias & (frame.weights["optimized"] | (window.step.learning_rate is None))
+    zero = frame.weight_grads["rms"] == 0
+    ran = np.array([name in lineup.call_counts for name in lineup.owners], bool)
+    patience = rules.idle_steps * np.where(ran, 1, CONDITIONAL if window.takes_turns else UNCALLED)
+    patience = np.where(now["active_at"] >= 0, np.maximum(patience, UNCALLED * rules.idle_steps), patience)
+    patience = np.where(now["woke"] > 0, CONDITIONAL * rules.idle_steps, patience)
+    # Weights that have not moved vouch for the steps between samples. A zero gradient has no such witness.
+    waited = frame.sample.step + 1 - now["idle_since"]
+    proven = idle & (waited >= patience) & (now["idle_samples"] >= np.where(zero, rules.idle_steps, 2))
+    if not proven.any():
+        if (idle & (patience <= UNCALLED * rules.idle_steps) & (now["idle_samples"] > 1)).any():
+            yield Symptom(kind="no_gradient", variant="suspected", message="", hint="", patience=None)
+        return
+
+    for variant, mask in (("zero", zero), ("cut", ~zero & ran), ("uncalled", ~zero & ~ran)):
+        for group in _groups(window, rules, "no_gradient", proven & mask):
+            name = whole_module(group.names, lineup.owners) or group.names[-1]
+            parameter = lineup.parameters[group.members[-1]]
+            steps = int(waited[group.members].max())
+            who = name if _holds(name, group) else and_others(name, group.names)
+            message, hint = _NO_GRADIENT[variant]
+            yield Symptom(
+                kind="no_gradient",
+                variant=variant,
+                # Hugging Face encoders come with a pooler that most tasks leave unused.
+                severity="info" if "pooler" in name.split(".") else "warning",
+                name=name,
+                affected=group.names,
+                message=message.format(who=place(who), steps=steps, parameter=parameter),
+                hint=hint.format(last=place(group.names[-1])),
+                evidence={
+                    "idle_steps": steps,
+                    "threshold": int(patience[group.members].min()),
+                    "parameter": parameter,
+                },
+                since=int(now["idle_since"][group.members].min()),
+                depths=group.depths,
+            )
+
+
+_NO_GRADIENT = {
+    "zero": (
+        "The gradient of {who} has been exactly zero for {steps} steps.",
+        "Look after {last} for round, sign, argmax, a clamp or a factor of zero, and for two zero-initialised "
+        "layers in a row.",
+    ),
+    "cut": (
+        "No gradient has reached {who} for {steps} steps: {parameter} is trainable, but the loss does not "
+        "depend on it.",
+        "Look after {last} for detach(), .data, no_grad or a result that is never used. Reentrant checkpointing "
+        "needs an input that requires grad. If this is meant, call requires_grad_(False).",
+    ),
+    "uncalled": (
+        "No gradient has reached {who} for {steps} steps: it is in the optimizer, but has not run.",
+        "Call it in forward(). If it is meant to be unused, remove it or call requires_grad_(False).",
+    ),
+}
+
+
+def left_out(window: Window, rules: Rules) -> Iterator[Symptom]:
+    """A parameter that gets gradients, and that no optimizer holds."""
+    frame, lineup = window.frame, window.frame.lineup
+    if frame.weights["optimized"].all() or window.step.learning_rate is None:
+        return
+    outside = ~frame.weights["optimized"] & (frame.weight_grads["rms"] > 0) & _unmoved(window)
+    for group in _groups(window, rules, "not_updating", outside):
+        name = whole_module(group.names, lineup.owners) or group.names[0]
+        who = name if _holds(name, group) else and_others(name, group.names)
+        yield Symptom(
+            kind="not_updating",
+            variant="left_out",
+            name=name,
+            affected=group.names,
+            message=f"Gradients reach {place(who)}, but no optimizer holds {lineup.parameters[group.members[0]]}.",
+            hint="Build the optimizer after the last change to the model, from all of its parameters. If these "
+            "are meant to stay fixed, requires_grad_(False) also saves their backward pass.",
+            evidence={"parameters_left_out": len(group.members), "threshold": 1},
+            patience=rules.idle_steps,
+            depths=group.depths,
+        )
+
+
+def stuck(window: Window, rules: Rules) -> Iterator[Symptom]:
+    """An optimizer steps and the weights stay: its rate is zero or next to it, or rounding eats the update."""
+    frame, lineup, rate = window.frame, window.frame.lineup, window.step.learning_rate
+    stepped = (frame.weight_grads["rms"] > 0) & frame.weights["optimized"] & ~lineup.is_bias
+    shares = np.where(stepped, frame.updates["stuck_frac"], np.nan)
+    relative = np.where(stepped, frame.updates["rms"] / frame.weights["rms"], np.nan)
+    fastest = float(np.fmax.reduce(relative, initial=np.nan))
+    lost, crawling = shares >= rules.stuck_share, fastest < rules.least_update
+    if not (crawling or lost.any()) or window.warming_up or (window.converged and rate != 0):
+        return
+    narrow = frame.weights["bits"] <= 16
+    if not crawling:
+        # In float32, a gain near 1 outweighs its update in many a healthy run under SGD.
+        lost &= narrow | (lineup.fan_ins > 1)
+    for group in _groups(window, rules, "not_updating", stepped if crawling else lost):
+        share, bits = float(np.median(shares[group.members])), int(frame.weights["bits"][group.members[0]])
+        everywhere = crawling or len(group.members) == stepped.sum()
+        name = "" if everywhere else group.names[0]
+        who = "the model" if everywhere else and_others(name, group.names)
+        evidence = {"stuck_share": share, "threshold": rules.stuck_share, "learning_rate": rate, "bits": bits}
+        if rate == 0:
+            variant, message = "rate", "The learning rate is 0, so no weight moves."
+            hint = "Is scheduler.step() called after each optimizer step, and is the schedule as long as the run?"
+        elif bits <= 16:
+            variant = "rounding"
+            message = (
+                f"{share:.0%} of the updates to {who} are lost: they are too small for {bits}-bit weights."
+            )
+            hint = "Keep the weights in float32 and compute under autocast, or use stochastic rounding."
+        elif crawling:
+            variant, message = "rate", f"No layer changes by more than {fastest:.1e} of its size in a step."
+            hint = "Raise the learning rate. Is a schedule that counts epochs stepped after every batch?"
+            evidence |= {"relative_update": fastest, "threshold": rules.least_update}
+        else:
+            variant, message = "", f"{share:.0%} of the weights of {who} that have a gradient do not move."
+            hint = "Check the learning rate of their parameter group, and how small their gradient is."
+        age = frame.sample.step - window.opening_steps[0].step
+        yield Symptom(
+            kind="not_updating",
+            variant=variant,
+            name=name,
+            affected=group.names,
+            message=message,
+            hint=hint,
+            evidence=evidence,
+            patience=rules.idle_steps,
+            duration=int(LATE * age) if rate != 0 else 0,
+            depths=group.depths,
+        )
+
+
+def _unmoved(window: Window) -> Mask:
+    return ~(window.parameters.now["moved_at"] == window.frame.sample.step)
+
+
+def _groups(window: Window, rules: Rules, kind: str, parameters: Mask) -> Iterator[Group]:
+    owners = window.frame.lineup.owners
+    return groups(window, rules, kind, ((at, owners[at]) for at in np.flatnonzero(parameters).tolist()))
+
+
+def _holds(name: str, group: Group) -> bool:
+    return all(member == name or member.startswith(name + ".") for member in group.names)

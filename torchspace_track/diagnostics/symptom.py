@@ -1,0 +1,33 @@
+"""What a rule reports about the present step."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..recording.findings import Severity
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symptom:
+    """It becomes a finding once it has been seen `patience` times, over at least `duration` steps."""
+
+    kind: str
+    variant: str = ""  # tells apart symptoms of one kind that have different causes
+    severity: Severity = "warning"
+    name: str = ""
+    affected: tuple[str, ...] = ()
+    message: str
+    hint: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+    since: int | None = None  # the step at which it began, if that was earlier
+    patience: int | None = 1  # None: a suspicion, for which the rule wants more samples
+    duration: int = 0
+    depths: tuple[int, int] | None = None  # set if the same kind elsewhere in the model is another incident
+
+
+def place(name: str) -> str:
+    return name or "the model"
+
+
+def and_others(name: str, affected: tuple[str, ...]) -> str:
+    others = len(set(affected) - {name})
+    return f"{place(name)} and {others} more layer{'s' * (others > 1)}" if others else place(name)
