@@ -13,7 +13,7 @@ os.environ.update(
 
 import pytest
 
-pytest_plugins = []
+pytest_plugins = ["tests.support.mlflow_server", "tests.support.wandb_mock"]
 
 
 @pytest.fixture(autouse=True)

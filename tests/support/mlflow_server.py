@@ -1,0 +1,108 @@
+"""Fixtures for MLflow: `mlflow_server` is a real server on the loopback, `mlflow_sqlite` needs none."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+import pytest
+
+
+class MlflowServer:
+    def __init__(self, folder):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self._port = probe.getsockname()[1]
+        self.folder, self.url, self._process = folder, f"http://127.0.0.1:{self._port}", None
+
+    def start(self):
+        if self._process:
+            return
+        command = [sys.executable, "-m", "mlflow", "server", "--workers", "1", "--host", "127.0.0.1"]
+        command += ["--port", str(self._port), "--backend-store-uri", f"sqlite:///{self.folder}/mlflow.db"]
+        command += ["--artifacts-destination", str(self.folder / "artifacts")]
+        log, environment = self.folder / "log", os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                command, cwd=self.folder, env=environment, stdout=output, stderr=output, start_new_session=True
+            )
+        while self._process.poll() is None:
+            with suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):
+                return
+            time.sleep(0.2)
+        raise RuntimeError(f"the MLflow server did not start:\n{log.read_text()}")
+
+    def stop(self):
+        if self._process:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process = None
+
+    @contextmanager
+    def frozen(self):
+        """It accepts connections, and never answers."""
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self._process.pid, signal.SIGCONT)
+
+    def artifact_url(self, run, path="torchspace.html"):
+        return f"{self.url}/#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}/artifacts/{path}"
+
+
+@contextmanager
+def _tracking(uri, monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)  # for child processes
+    mlflow.set_tracking_uri(uri)
+    mlflow.set_experiment(experiment_id="0")
+    try:
+        yield
+    finally:
+        while mlflow.active_run():
+            mlflow.end_run()
+        mlflow.set_tracking_uri(None)
+
+
+@pytest.fixture(scope="session")
+def _mlflow_database(tmp_path_factory):
+    """An empty database. Making one takes seconds, and copying it does not."""
+    from mlflow import MlflowClient
+
+    folder = tmp_path_factory.mktemp("mlflow-empty")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        MlflowClient(f"sqlite:///{folder}/mlflow.db").search_experiments()
+    return folder / "mlflow.db"
+
+
+@pytest.fixture(scope="session")
+def _mlflow_process(tmp_path_factory):
+    server = MlflowServer(tmp_path_factory.mktemp("mlflow-server"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def mlflow_server(_mlflow_process, monkeypatch):
+    """One server for all tests, set as the tracking URI. A test may stop it."""
+    _mlflow_process.start()
+    with _tracking(_mlflow_process.url, monkeypatch):
+        yield _mlflow_process
+        _mlflow_process.start()
+
+
+@pytest.fixture
+def mlflow_sqlite(_mlflow_database, tmp_path, monkeypatch):
+    """A new embedded database, set as the tracking URI, which is returned."""
+    uri = f"sqlite:///{shutil.copy(_mlflow_database, tmp_path / 'tracking.db')}"
+    with _tracking(uri, monkeypatch):
+        yield uri
