@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from html import escape
 from importlib.resources import files
 from typing import Any
 
@@ -124,6 +125,7 @@ def _digested(recording: Recording, near: Integers | None = None) -> Run:
 def _page(runs: list[Run], baseline: Run | None = None) -> str:
     """Several runs, or many findings, may need more room than the limits above allow for."""
     before, after = _template()
+    before = before.replace("%VERDICT%", escape(runs[0].verdict[:200]).encode("ascii", "xmlcharrefreplace").decode())
     for _ in range(4):
         payload = encode(runs, baseline)
         if len(before) + len(payload) + len(after) <= MAX_PAGE_BYTES:

@@ -47,6 +47,12 @@ class Run:
     trend: Sheet  # the model-wide check of every step, thinned; it has a single key
     samples: int  # how many steps were sampled, before thinning
 
+    @property
+    def verdict(self) -> str:
+        if len(self.frames.steps) or len(self.trend.steps) or self.summary.findings:
+            return verdict(self.summary.findings)
+        return "Structure only" if self.summary.graph.nodes else "No step recorded yet"
+
 
 def encode(runs: Sequence[Run], baseline: Run | None = None) -> str:
     arrays = bytearray()
@@ -64,7 +70,7 @@ def _run(run: Run, arrays: bytearray) -> dict[str, Any]:
     index = {node.id: position for position, node in enumerate(graph.nodes)}
     return {
         "name": summary.name,
-        "verdict": verdict(summary.findings),
+        "verdict": run.verdict,
         "nodes": [
             {
                 "kind": node.kind,
@@ -81,6 +87,7 @@ def _run(run: Run, arrays: bytearray) -> dict[str, Any]:
                 "totalParameters": node.total_parameters,
                 "aliases": node.aliases,
                 "attributes": list(node.attributes.items()),
+                "ops": node.ops,
                 "source": node.source,
             }
             for node in graph.nodes

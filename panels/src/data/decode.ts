@@ -1,0 +1,65 @@
+import { type PackedSheet, type Payload, type Run, VERSION } from "./wire";
+
+/** Statistics by column, key and position among `steps`. They are unpacked only when asked for. */
+export class Sheet {
+  readonly steps: number[];
+  private readonly scratch = new DataView(new ArrayBuffer(8));
+
+  constructor(
+    private readonly packed: PackedSheet,
+    private readonly arrays: Uint8Array,
+  ) {
+    this.steps = packed.steps;
+  }
+
+  /** NaN where nothing was measured. The planes are the leading bytes of a float64. */
+  value(column: string, key: number, at: number): number {
+    const planes = this.packed.columns[column]?.planes;
+    if (!planes || key < 0 || at < 0) return Number.NaN;
+    this.scratch.setFloat64(0, 0);
+    for (let plane = 0; plane < planes; plane++)
+      this.scratch.setUint8(plane, this.byte(column, plane, key, at));
+    return this.scratch.getFloat64(0);
+  }
+
+  bytes(column: string, key: number, at: number): number[] {
+    const length = this.packed.columns[column].planes;
+    return Array.from({ length }, (_, plane) => this.byte(column, plane, key, at));
+  }
+
+  /** The position of the step closest to `step`; -1 if there is none. */
+  nearest(step: number): number {
+    const after = this.steps.findIndex((held) => held >= step);
+    if (after < 0) return this.steps.length - 1;
+    return after > 0 && step - this.steps[after - 1] < this.steps[after] - step ? after - 1 : after;
+  }
+
+  private byte(column: string, plane: number, key: number, at: number): number {
+    const { offset, width } = this.packed.columns[column];
+    return this.arrays[offset + (plane * width + key) * this.steps.length + at];
+  }
+}
+
+export async function decode(base64: string): Promise<Payload<Sheet>> {
+  const text = atob(base64);
+  const compressed = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) compressed[i] = text.charCodeAt(i);
+  const stream = new Blob([compressed]).stream().pipeThrough(new DecompressionStream("deflate"));
+  const buffer = await new Response(stream).arrayBuffer();
+
+  const length = new DataView(buffer).getUint32(0, true);
+  const header: Payload<PackedSheet> = JSON.parse(
+    new TextDecoder().decode(new Uint8Array(buffer, 4, length)),
+  );
+  if (header.version !== VERSION) {
+    throw new Error(`its data has version ${header.version}, and this viewer reads version ${VERSION}`);
+  }
+  const arrays = new Uint8Array(buffer, 4 + length);
+  const unpack = (run: Run<PackedSheet>): Run<Sheet> => ({
+    ...run,
+    frames: new Sheet(run.frames, arrays),
+    details: new Sheet(run.details, arrays),
+    trend: new Sheet(run.trend, arrays),
+  });
+  return { ...header, runs: header.runs.map(unpack), baseline: header.baseline && unpack(header.baseline) };
+}

@@ -1,0 +1,39 @@
+export function number(value: number, digits = 4): string {
+  if (Number.isNaN(value)) return "–";
+  if (!Number.isFinite(value)) return "NaN/Inf";
+  const size = Math.abs(value);
+  if (size === 0 || (size >= 1e-3 && size < 1e5)) return String(Number(value.toPrecision(digits)));
+  return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+}
+
+export function percent(share: number): string {
+  return Number.isFinite(share) ? `${number(share * 100, 3)}%` : number(share);
+}
+
+export function duration(seconds: number): string {
+  if (!Number.isFinite(seconds)) return number(seconds);
+  if (seconds < 1e-3) return `${number(seconds * 1e6, 3)} µs`;
+  return seconds < 1 ? `${number(seconds * 1e3, 3)} ms` : `${number(seconds, 3)} s`;
+}
+
+export function count(value: number): string {
+  return Number.isNaN(value) ? "–" : String(value).replace(/\B(?=(\d{3})+$)/g, ",");
+}
+
+export function shape(sizes: number[]): string {
+  return sizes.map((size) => (size < 0 ? "?" : size)).join("×") || "scalar";
+}
+
+/** "dead_units" becomes "Dead units". */
+export function words(identifier: string): string {
+  return identifier.charAt(0).toUpperCase() + identifier.slice(1).replaceAll("_", " ");
+}
+
+export function stepRange(first: number, last: number): string {
+  return last > first ? `steps ${count(first)}–${count(last)}` : `step ${count(first)}`;
+}
+
+/** Keeps the end, which is the part that tells dotted names apart. */
+export function clipped(text: string, length: number): string {
+  return text.length <= length ? text : `…${[...text].slice(1 - length).join("")}`;
+}

@@ -1,0 +1,58 @@
+/** How much of a model to show before the reader has asked for anything. */
+
+import { ancestors, isGroup, type Model } from "../data/model";
+import type { Size } from "./layout";
+import { stretches } from "./terrain";
+import { type Detail, visible } from "./visible";
+
+/** In pixels: the least height of a row, and the least area of a tile. */
+const MIN_ROW = 17;
+const MIN_TILE_AREA = 110;
+/** Ops have no bars, so they are shown only in a model that has room for them. */
+const MAX_NODES_WITH_OPS = 60;
+const MAX_UNROLLED_CALLS = 240;
+
+export function openingDetail(model: Model, blocks: Map<number, string>, frame: Size): Detail {
+  const repeats = model.nodes.filter((node) => node.kind === "module" && node.repeatOf >= 0).length;
+  const rolled = repeats > MAX_UNROLLED_CALLS;
+  const collapsed = new Set<number>();
+  const ops = visible(model, { collapsed, rolled, ops: true }).leaves.length <= MAX_NODES_WITH_OPS;
+  const detail = { collapsed, rolled, ops: ops && frame.height >= 200 };
+  const depths = model.nodes.map(() => 0);
+  model.nodes.forEach((node, id) => {
+    depths[id] = node.parent < 0 ? 0 : depths[node.parent] + 1;
+  });
+
+  /** Closes the innermost groups around these tiles, but never the model itself. */
+  const closeInnermost = (ids: number[]) => {
+    const groups = ids.map((id) => model.nodes[id].parent).filter((group) => depths[group] > 0);
+    const deepest = groups.reduce((most, group) => Math.max(most, depths[group]), 0);
+    for (const group of groups) if (depths[group] === deepest) collapsed.add(group);
+    return groups.length > 0;
+  };
+  for (let closing = true; closing; ) {
+    const shown = visible(model, detail);
+    const tall = stretches(model, shown, blocks).flatMap((part) =>
+      "blocks" in part && part.blocks[0].id >= 0 && part.rows.length > Math.max(frame.height / MIN_ROW, 5)
+        ? [part]
+        : [],
+    );
+    for (const terrain of tall)
+      closeInnermost(terrain.blocks.flatMap(({ cells }) => cells.map(({ id }) => id)));
+    const crowded = shown.leaves.length > (frame.width * frame.height) / MIN_TILE_AREA;
+    closing = tall.length > 0 || (crowded && closeInnermost(shown.leaves));
+  }
+  return detail;
+}
+
+/** A group inside a block opens and closes with its twins in the like blocks, so that rows stay aligned. */
+export function twins(model: Model, blocks: Map<number, string>, id: number): number[] {
+  const place = (group: number) => {
+    const block = ancestors(model, group).find((above) => blocks.has(above));
+    if (block === undefined) return undefined;
+    return `${blocks.get(block)} ${model.nodes[group].name.slice(model.nodes[block].name.length)}`;
+  };
+  const own = place(id);
+  if (own === undefined) return [id];
+  return [...model.nodes.keys()].filter((other) => isGroup(model, other) && place(other) === own);
+}

@@ -1,0 +1,199 @@
+/** The text over the scene, most important first: findings, the selection, the ruler, rows, columns, tiles. */
+
+import { clipped, count, words } from "../data/format";
+import { append, fullName, shortName } from "../data/model";
+import { clamp } from "../data/scale";
+import type { Finding } from "../data/wire";
+import { type Column, tileOf } from "../layout/layout";
+import type { Panel } from "../state";
+import { SIDES } from "../theme";
+import { barEnd, barLength } from "./bars";
+import type { Camera, Pixel } from "./camera";
+import { RULER_OFFSET } from "./ground";
+import type { Mark } from "./marks";
+import { type Box, placeLabels, type Wish } from "./placement";
+import { at, rulerFoot, type Stage } from "./stage";
+
+interface Text extends Wish {
+  text: string;
+  /** A class in style.css. */
+  style: string;
+  /** What a callout points at. */
+  anchor?: Pixel;
+  finding?: Finding;
+}
+export type Label = Text & Box;
+
+const LINE = 13;
+const CALLOUT = 20;
+const MAX_CALLOUTS = 3;
+export const FONT = 'system-ui, -apple-system, "Segoe UI", Roboto, "Liberation Sans", sans-serif';
+
+export function labels(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]): Label[] {
+  const wishes = [...callouts(panel, stage, camera, marks)];
+  if (panel.state.labels) {
+    for (const source of [ruler, rows, columns, tiles]) wishes.push(...source(panel, stage, camera));
+  }
+  return placeLabels(wishes, stage.size);
+}
+
+const widths = new Map<string, number>();
+let pen: CanvasRenderingContext2D | null;
+
+function measure(text: string, weight = 400): number {
+  const key = `${weight} ${text}`;
+  if (!widths.has(key)) {
+    pen ??= document.createElement("canvas").getContext("2d");
+    if (pen) pen.font = `${weight} 11px ${FONT}`;
+    widths.set(key, Math.ceil(pen?.measureText(text).width ?? 0));
+  }
+  return widths.get(key) ?? 0;
+}
+
+/** `align` is the share of the text that lies left of the point. */
+function line(text: string, style: string, { x, y }: Pixel, align: number, drops = [0]): Text {
+  const width = measure(text);
+  return {
+    text,
+    style,
+    width,
+    height: LINE,
+    spots: drops.map((drop) => ({ x: x - width * align, y: y + drop })),
+  };
+}
+
+function* callouts(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]): Iterable<Text> {
+  const { model, layout, state } = panel;
+  const { size } = stage;
+  const callout = (id: number, text: string, style: string, finding?: Finding): Text[] => {
+    const tile = tileOf(model, layout, id);
+    if (!tile) return [];
+    const anchor = camera.project(at(stage, tile, barEnd(panel, stage, tile, "up")));
+    if (anchor.x < 0 || anchor.x > size.width || anchor.y < -CALLOUT || anchor.y > size.height) return [];
+    const width = measure(text, 600) + 14;
+    const x = clamp(anchor.x - width / 2, 2, size.width - width - 2);
+    const beside = [anchor.x + 16, anchor.x - width - 16].map((side) => ({
+      x: side,
+      y: Math.max(anchor.y - 12, 1),
+    }));
+    const above = [16, 40].map((rise) => ({ x, y: anchor.y - CALLOUT - rise }));
+    return [
+      {
+        text,
+        style: `callout ${style}`,
+        width,
+        height: CALLOUT,
+        anchor,
+        finding,
+        spots: [above[0], ...beside, above[1]],
+      },
+    ];
+  };
+  const named = new Set<number>();
+  const room = size.height < 260 ? 1 : MAX_CALLOUTS;
+  for (const { finding, culprit } of marks) {
+    if (!culprit || finding.cause !== null || named.has(culprit.id) || named.size >= room) continue;
+    named.add(culprit.id);
+    const name = clipped(finding.name, stage.titleLength + 10);
+    const about = size.width < 480 ? "" : `${clipped(words(finding.kind), 28).toLowerCase()} `;
+    const text = `${finding.severity === "error" ? "✕" : "▲"} ${name} · ${about}from step ${count(finding.step)}`;
+    yield* callout(culprit.id, text, finding.severity, finding);
+  }
+  if (state.selected >= 0 && !named.has(layout.standIn[state.selected])) {
+    yield* callout(state.selected, clipped(fullName(model.nodes[state.selected]), 40), "selected");
+  }
+}
+
+function* ruler({ layout, fields, state }: Panel, stage: Stage, camera: Camera): Iterable<Text> {
+  if (state.frame < 0) return;
+  for (const side of SIDES.filter((side) => state[side])) {
+    const { ticks } = fields[side].scale;
+    const point = (share: number) =>
+      camera.project(at(stage, rulerFoot(layout), barLength(stage, state, side, share)).add(RULER_OFFSET));
+    const decade = Math.abs(point(1).y - point(0).y) / (ticks.length - 1);
+    const stride = Math.ceil((LINE + 3) / Math.max(decade, 0.01));
+    for (let i = ticks.length - 1; i >= 0; i -= stride) {
+      const { x, y } = point(ticks[i].share);
+      // Beside the plane, a number could belong to either direction.
+      if (Math.abs(y - camera.project(at(stage, rulerFoot(layout)).add(RULER_OFFSET)).y) < LINE / 2) continue;
+      yield line(ticks[i].text, `tick ${side}`, { x: x - 7, y: y - LINE / 2 }, 1);
+    }
+  }
+}
+
+function* rows({ layout }: Panel, stage: Stage, camera: Camera): Iterable<Text> {
+  if (stage.size.height < 150) return;
+  for (const title of layout.rowTitles) {
+    const { x, y } = camera.project(at(stage, title));
+    const point = { x: x + stage.barWidth * camera.lens.zoom + 7, y: y - LINE / 2 };
+    yield line(clipped(title.text, stage.titleLength), "row", point, 0);
+  }
+}
+
+/** Where whole names do not fit, each column gets its number, and each run of siblings a caption. */
+function* columns({ layout, state }: Panel, stage: Stage, camera: Camera): Iterable<Text> {
+  const reach = state.down && state.frame >= 0 ? barLength(stage, state, "down", 1) : 0;
+  const foot = ({ x, bottom }: Column, drop = 0) => {
+    const point = camera.project(at(stage, { x, row: bottom }, reach));
+    return { x: point.x, y: point.y + stage.barWidth * camera.lens.zoom * 0.4 + drop };
+  };
+  const name = (column: Column) => clipped(shortName(column.block?.name ?? ""), 20);
+  const runs = new Map<string, Column[]>();
+  for (const column of layout.columns) {
+    if (column.block) append(runs, `${column.band} ${column.block.name.replace(/\.?\d+$/, "")}`, column);
+  }
+  const pitch = stage.columnPitch * camera.lens.zoom;
+  const roomy = [...runs.values()].flat().every((column) => measure(name(column)) + 6 < pitch);
+  for (const run of runs.values()) {
+    if (roomy || run.length === 1) {
+      yield* run.map((column) => line(name(column), "column", foot(column), 0.5, [0, LINE]));
+      continue;
+    }
+    const numbers = run.map((column) => name(column).match(/\d*$/)?.[0] ?? "");
+    const needed = (measure(numbers[numbers.length - 1]) + 9) / pitch;
+    const stride = [1, 2, 4, 5, 10, 20, 50].find((step) => step >= needed) ?? 100;
+    for (let i = 0; i < run.length; i += stride) yield line(numbers[i], "column", foot(run[i]), 0.5);
+    const caption = clipped(shortName((run[0].block?.name ?? "").replace(/\.?\d+$/, "")), 24);
+    const middle = { ...run[0], x: (run[0].x + run[run.length - 1].x) / 2 };
+    if (caption) yield line(caption, "caption", foot(middle, LINE + 2), 0.5);
+  }
+}
+
+function* tiles(panel: Panel, stage: Stage, camera: Camera): Iterable<Text> {
+  const { model, layout, fields, detail, state } = panel;
+  const pitch = stage.columnPitch * camera.lens.zoom;
+  const loose = [...layout.tiles.values()].filter(({ column }) => !column.block);
+  const weighty = (id: number) => Number(model.nodes[id].totalParameters > 0);
+  for (const tile of loose.sort((a, b) => weighty(b.id) - weighty(a.id))) {
+    const node = model.nodes[tile.id];
+    // Below the longest that its bar ever gets, so that the label stays put while the run plays.
+    const peak = fields.down.values[tile.id].reduce((most, value) => Math.max(most, value || 0), 0);
+    const reach = state.down && peak ? barLength(stage, state, "down", fields.down.scale.share(peak)) : 0;
+    const point = camera.project(at(stage, tile, reach));
+    point.y += stage.barWidth * camera.lens.zoom * (stage.flat ? 0 : 0.45) + (reach ? 3 : 6);
+    const name = node.kind === "module" && node.name ? shortName(node.name) : fullName(node);
+    const typed = /^[\d.]+$/.test(name) ? `${name} ${node.type}` : name;
+    const calls = detail.rolled
+      ? (model.calls.get(node.name) ?? []).filter((id) => layout.standIn[id] === tile.id)
+      : [];
+    const text = clipped(typed, 22) + (calls.length > 1 ? ` ×${calls.length}` : "");
+    yield line(
+      text,
+      node.kind === "module" && node.ran ? "tile" : "minor",
+      point,
+      0.5,
+      pitch > 22 ? [0, LINE] : [0],
+    );
+  }
+  // Close up, the titles of rows and columns are out of view, and there is room to name each tile.
+  if (camera.lens.zoom < 1.4 || pitch < 60) return;
+  for (const { block, tiles } of layout.columns) {
+    for (const [i, { title }] of block?.cells.entries() ?? []) {
+      const { x, y } = camera.project(at(stage, tiles[i]));
+      const gap = stage.barWidth * camera.lens.zoom * 0.9;
+      const text = clipped(title, Math.floor((pitch - gap * 1.6) / 5.8));
+      if (text.length >= Math.min(title.length, 7))
+        yield line(text, "minor", { x: x + gap, y: y - LINE / 2 }, 0);
+    }
+  }
+}

@@ -1,0 +1,109 @@
+/** Stretches the grid so that it fills the view. A world unit is a pixel, at the opening zoom. */
+
+import { Vector3 } from "three";
+import { clamp } from "../data/scale";
+import type { Layout, Point, Size } from "../layout/layout";
+
+export interface Stage {
+  size: Size;
+  flat: boolean;
+  /** From one column to the next, and from one row to the next. */
+  columnPitch: number;
+  rowPitch: number;
+  barWidth: number;
+  /** The length of a full bar. */
+  reach: number;
+  /** The opening view: where the camera looks, and the unit vector from there towards it. */
+  centre: Vector3;
+  direction: Vector3;
+  /** How many characters a row title may have. */
+  titleLength: number;
+}
+
+const ELEVATION = 0.56;
+const MAX_COLUMN_PITCH = 120;
+const MAX_ROW_PITCH = 330;
+export const CHARACTER_WIDTH = 5.9;
+export const RULER_ROOM = 46;
+
+export function at(stage: Stage, point: Point, height = 0): Vector3 {
+  const [x, z] = [point.x * stage.columnPitch, point.row * stage.rowPitch];
+  // Seen from above, bars lie down on the plane.
+  return stage.flat ? new Vector3(x, 0, z - height) : new Vector3(x, height, z);
+}
+
+/** The ruler stands to the left of the front row. */
+export function rulerFoot(layout: Layout): Point {
+  return { x: 0, row: layout.bandEnds.at(-1) ?? 0 };
+}
+
+export function fit(layout: Layout, size: Size, flat: boolean): Stage {
+  const tiny = size.height < 150;
+  const room = { width: size.width - 16, height: size.height - (tiny ? 4 : 14) };
+  const elevation = flat ? Math.PI / 2 - 1e-4 : ELEVATION;
+  const [sin, cos] = [Math.sin(elevation), Math.cos(elevation)];
+  // Turning shears the rows and tilts the bands. Neither may take much of the view.
+  const aspect = size.width / size.height;
+  const yaw = flat ? 0 : Math.min(0.2 * sin * aspect, 0.13 / (sin * aspect), 0.2);
+  const direction = new Vector3(Math.sin(yaw) * cos, sin, Math.cos(yaw) * cos);
+  const right = new Vector3(Math.cos(yaw), 0, -Math.sin(yaw));
+  const up = direction.clone().cross(right);
+
+  const rows = (layout.bandEnds.at(-1) ?? 0) + 1;
+  // Among many rows a bar may reach into the next one, where the shear leaves a gap for it.
+  const overlap = flat ? 0.44 : clamp(0.37 + rows * 0.032, 0.42, 0.8);
+  const titleLength = clamp(Math.round(size.width / 34), 12, 28);
+  const stage = {
+    size,
+    flat,
+    direction,
+    titleLength,
+    centre: new Vector3(),
+    columnPitch: 0,
+    rowPitch: 0,
+    barWidth: 0,
+    reach: 0,
+  };
+  let [across, down] = [room.width / (layout.columns.length + 1), room.height / rows];
+  for (let round = 0; round < 12; round++) {
+    stage.columnPitch = across;
+    stage.rowPitch = down / sin;
+    stage.reach = (down * overlap) / (flat ? 1 : cos);
+    stage.barWidth = flat
+      ? Math.min(across * 0.62, 44)
+      : Math.min(across * (rows > 4 ? 0.4 : 0.55), down * 0.42, 34);
+    const box = extent(layout, stage, right, up, tiny);
+    stage.centre = right.clone().multiplyScalar(box.x).addScaledVector(up, box.y);
+    across = clamp((across * room.width) / box.width, 0.2, MAX_COLUMN_PITCH);
+    down = clamp((down * room.height) / box.height, 0.2, MAX_ROW_PITCH);
+  }
+  // Slide along the line of sight onto the plane, so that the view turns around the model.
+  stage.centre.addScaledVector(direction, -stage.centre.y / direction.y);
+  return stage;
+}
+
+/** The centre and size of everything on screen, with the pixels that its labels need. */
+function extent(layout: Layout, stage: Stage, right: Vector3, up: Vector3, tiny: boolean) {
+  let [left, most, low, high] = [Infinity, -Infinity, Infinity, -Infinity];
+  const include = (point: Vector3, west: number, east: number, south = 0, north = 0) => {
+    const [x, y] = [point.dot(right), point.dot(up)];
+    [left, most] = [Math.min(left, x - west), Math.max(most, x + east)];
+    [low, high] = [Math.min(low, y - south), Math.max(high, y + north)];
+  };
+  const { barWidth, reach, titleLength } = stage;
+  for (const { x, top, bottom, block } of layout.columns) {
+    const side = Math.max(barWidth, block || tiny ? 4 : 20);
+    include(at(stage, { x, row: top }, reach), side, side, 0, barWidth * 0.4);
+    include(
+      at(stage, { x, row: bottom }, -reach),
+      side,
+      side,
+      barWidth * 0.4 + (tiny ? 12 : block ? 28 : 16),
+    );
+  }
+  for (const title of tiny ? [] : layout.rowTitles) {
+    include(at(stage, title), 0, barWidth + 10 + Math.min(title.text.length, titleLength) * CHARACTER_WIDTH);
+  }
+  include(at(stage, rulerFoot(layout), -reach), RULER_ROOM, 0, 6);
+  return { x: (left + most) / 2, y: (low + high) / 2, width: most - left, height: high - low || 1 };
+}

@@ -1,0 +1,98 @@
+import { useMemo } from "preact/hooks";
+import { type Channel, curve } from "../data/channels";
+import { findingsAbout } from "../data/findings";
+import { count } from "../data/format";
+import type { Model } from "../data/model";
+import { logScale } from "../data/scale";
+import { goToFrame, type Panel } from "../state";
+import type { Side } from "../theme";
+
+const [WIDTH, HEIGHT, LEFT] = [276, 46, 34];
+
+/** One layer's channel through the run, with the baseline's in grey. A click goes to that step. */
+export function Curve({
+  panel,
+  id,
+  channel,
+  side,
+}: {
+  panel: Panel;
+  id: number;
+  channel: Channel;
+  side: Side;
+}) {
+  const { model, baseline, state } = panel;
+  const drawing = useMemo(() => draw(model, baseline, id, channel), [model, baseline, id, channel]);
+  if (!drawing) return null;
+  const { values, paths, ticks, x, y, first, last, onsets } = drawing;
+  const value = values[state.frame];
+  const now = x(model.frames.steps[state.frame]);
+  const scrub = (event: PointerEvent) => {
+    if (event.buttons !== 1) return;
+    const box = (event.currentTarget as Element).getBoundingClientRect();
+    const share = (((event.clientX - box.left) / box.width) * WIDTH - LEFT) / (WIDTH - LEFT - 4);
+    goToFrame(panel, model.frames.nearest(first + share * (last - first)));
+  };
+  return (
+    <figure class="curve">
+      <figcaption>
+        <b class={side}>{channel.title}</b>
+        {channel.format(value)}
+      </figcaption>
+      <svg
+        viewBox={`0 -6 ${WIDTH} ${HEIGHT + 19}`}
+        role="img"
+        aria-label={`${channel.title} by step`}
+        onPointerDown={scrub}
+        onPointerMove={scrub}
+      >
+        {ticks.map(({ share, text }) => (
+          <g key={text}>
+            <path class="grid" d={`M${LEFT} ${(1 - share) * HEIGHT}H${WIDTH}`} />
+            <text x={LEFT - 4} y={(1 - share) * HEIGHT + 3} text-anchor="end">
+              {text}
+            </text>
+          </g>
+        ))}
+        <text x={LEFT} y={HEIGHT + 11}>
+          {count(first)}
+        </text>
+        <text x={WIDTH} y={HEIGHT + 11} text-anchor="end">
+          {count(last)}
+        </text>
+        {onsets.map(({ id, step, severity }) => (
+          <path key={id} class={`began ${severity}`} d={`M${x(step)} 0V${HEIGHT}`} />
+        ))}
+        {baseline && <path class="series baseline" d={paths[1]} />}
+        <path class={`series ${side}`} d={paths[0]} />
+        {value >= 0 && <circle class={side} cx={now} cy={y(value)} r={3} />}
+      </svg>
+    </figure>
+  );
+}
+
+function draw(model: Model, baseline: Model | null, id: number, channel: Channel) {
+  const runs = baseline ? [model, baseline] : [model];
+  const series = runs.map((run) => curve(channel, model, id, run));
+  if (!series.some((values) => values.some((value) => (channel.scale ? value > 0 : value >= 0)))) return null;
+  const scale = channel.scale ?? logScale(series, 1);
+  const steps = runs.flatMap((run) => run.frames.steps);
+  const [first, last] = [Math.min(...steps), Math.max(...steps)];
+  const x = (step: number) => LEFT + ((step - first) / (last - first || 1)) * (WIDTH - LEFT - 4);
+  const y = (value: number) => (1 - scale.share(value)) * HEIGHT;
+  const path = (values: Float64Array, run: number) => {
+    const parts = runs[run].frames.steps.map((step, at) => {
+      // The line breaks where nothing was measured, and a cross on the top edge marks NaN or Inf.
+      if (values[at] === Infinity) return `M${x(step) - 2} -2l4 4m0-4l-4 4`;
+      if (Number.isNaN(values[at])) return "";
+      return `${Number.isFinite(values[at - 1]) ? "L" : "M"}${x(step).toFixed(1)} ${y(values[at]).toFixed(1)}h0`;
+    });
+    return parts.join("");
+  };
+  const stride = Math.ceil((scale.ticks.length - 1) / 3);
+  const ticks = scale.ticks.toReversed().filter((_, at) => at % stride === 0);
+  const onsets = findingsAbout(model, id).filter(
+    ({ severity, step }) => severity !== "info" && step >= first && step <= last,
+  );
+  return { values: series[0], paths: series.map(path), ticks, x, y, first, last, onsets };
+}

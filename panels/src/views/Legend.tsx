@@ -1,0 +1,63 @@
+import { METRICS } from "../data/channels";
+import { count } from "../data/format";
+import { barShade } from "../scene/bars";
+import type { Panel } from "../state";
+import { css, type Rgb, ramp, SIDES } from "../theme";
+
+export function Legend({ panel }: { panel: Panel }) {
+  const { model, baseline, fields, theme, state } = panel;
+  const ghost =
+    state.ghostFrame === null
+      ? baseline && "baseline"
+      : `step ${count(model.frames.steps[state.ghostFrame])}`;
+  return (
+    <div class="legend">
+      <MetricChoice panel={panel} />
+      {SIDES.filter((side) => state[side]).map((side) => {
+        const { channel, scale } = fields[side];
+        const colour = (share: number) => ramp(theme.ramps[side])(barShade(share));
+        return (
+          <span key={side} class="entry">
+            <b class={side}>
+              {side === "up" ? "↑" : "↓"} {channel.title}
+            </b>
+            <Ramp from={scale.ticks[0].text} to={scale.ticks[scale.ticks.length - 1].text} colour={colour} />
+          </span>
+        );
+      })}
+      {ghost && (
+        <span class="entry">
+          <i class="swatch" style={{ background: theme.ghost }} />
+          {ghost}
+        </span>
+      )}
+    </div>
+  );
+}
+
+export function MetricChoice({ panel: { state, set } }: { panel: Panel }) {
+  return (
+    <select
+      aria-label="What the bars show"
+      value={state.metric}
+      onChange={(event) => set({ metric: Number(event.currentTarget.value) })}
+    >
+      {METRICS.map(({ title }, index) => (
+        <option key={title} value={index}>
+          {title}
+        </option>
+      ))}
+    </select>
+  );
+}
+
+export function Ramp({ from, to, colour }: { from: string; to: string; colour(share: number): Rgb }) {
+  const stops = [0, 0.25, 0.5, 0.75, 1].map((share) => css(colour(share)));
+  return (
+    <span class="ramp">
+      {from}
+      <i style={{ background: `linear-gradient(90deg,${stops.join()})` }} />
+      {to}
+    </span>
+  );
+}
