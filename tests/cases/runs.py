@@ -1,4 +1,4 @@
-"""Labelled training runs for scoring diagnostics: the open set.
+"""Labelled training runs for scoring diagnostics: the basic set, and the parts that the other sets share.
 
 The labels are model-labelled by construction and checked by outcome: each healthy run
 learns, and each faulty run shows its fault when measured directly and does worse than
@@ -24,8 +24,6 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
-SEED = 0
-
 
 @dataclass
 class Run:
@@ -38,36 +36,45 @@ class Run:
     also: tuple[str, ...] = ()  # true consequences: neither a hit nor a false alarm
 
 
-RUNS: dict[str, Callable[[], Run]] = {}
-REPAIRED: dict[str, Callable[[], Run]] = {}
+class Suite:
+    """Runs by name. Each entry takes an optional seed, and makes a fresh Run."""
+
+    def __init__(self):
+        self.runs: dict[str, Callable[..., Run]] = {}
+        self.repaired: dict[str, Callable[..., Run]] = {}
+
+    def healthy(self, build):
+        self.runs[build.__name__] = partial(_make, build, {})
+        return build
+
+    def faulty(self, fault, where="", onset=0, also=""):
+        also = tuple(kind for kind in also.split() if kind != fault)
+        labels = {"fault": fault, "where": tuple(where.split()), "onset": onset, "also": also}
+
+        def register(build):
+            self.runs[build.__name__] = partial(_make, partial(build, True), labels)
+            self.repaired[build.__name__] = partial(_make, partial(build, False), {})
+            return build
+
+        return register
+
+    def all(self) -> dict[str, Callable[..., Run]]:
+        return self.runs | {f"{name}_repaired": make for name, make in self.repaired.items()}
 
 
-def _make(build, *args, **labels):
-    torch.manual_seed(SEED)
-    model, loop, example = build(*args)
+def _make(build, labels, seed=0):
+    torch.manual_seed(seed)
+    model, loop, example = build()
 
     def train():
-        torch.manual_seed(SEED + 1)
+        torch.manual_seed(seed + 1)
         return loop()
 
     return Run(model, train, example, **labels)
 
 
-def healthy(build):
-    RUNS[build.__name__] = partial(_make, build)
-    return build
-
-
-def faulty(fault, where="", onset=0, also=""):
-    also = tuple(kind for kind in also.split() if kind != fault)
-    labels = dict(fault=fault, where=tuple(where.split()), onset=onset, also=also)
-
-    def register(build):
-        RUNS[build.__name__] = partial(_make, build, True, **labels)
-        REPAIRED[build.__name__] = partial(_make, build, False)
-        return build
-
-    return register
+SUITE = Suite()
+RUNS, REPAIRED, healthy, faulty = SUITE.runs, SUITE.repaired, SUITE.healthy, SUITE.faulty
 
 
 # Data and the ordinary loop
@@ -675,6 +682,6 @@ def stochastic_depth():
 def transformers_gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    sizes = dict(vocab_size=128, n_positions=16, n_embd=32, n_layer=2, n_head=2)
+    sizes = {"vocab_size": 128, "n_positions": 16, "n_embd": 32, "n_layer": 2, "n_head": 2}
     config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     return adam(GPT2LMHeadModel(config), data=chars, steps=60, clip=1.0)

@@ -1,0 +1,37 @@
+"""Marks a run's findings against its labels."""
+
+import warnings
+from dataclasses import dataclass
+
+import torchspace_track
+from torchspace_track.recording.findings import alerts
+
+from .runs import Run
+
+
+@dataclass(frozen=True)
+class Mark:
+    faulty: bool
+    found: bool = False  # a warning or an error of the labelled kind
+    located: bool = False  # the first of them names a labelled module, or the fault is model-wide
+    first: bool = False  # it ranks first
+    timely: bool = False  # it does not date the fault before its onset
+    alerts: int = 0
+    strays: tuple[str, ...] = ()  # kinds with a warning or an error that the labels do not allow
+
+
+def record(run: Run, **options):
+    with warnings.catch_warnings(), torchspace_track.watch(run.model, False, **options) as watcher:
+        warnings.simplefilter("ignore")  # torch objects to some of the faults
+        run.train()
+    return watcher.recording
+
+
+def mark(run: Run, findings) -> Mark:
+    loud = [finding for finding in findings if finding.severity != "info"]
+    strays = tuple(dict.fromkeys(f.kind for f in loud if f.kind not in (run.fault, *run.also)))
+    hit = next((finding for finding in loud if finding.kind == run.fault), None)
+    if hit is None:
+        return Mark(run.fault is not None, alerts=len(alerts(loud)), strays=strays)
+    located = not run.where or any(f"{hit.name}.".startswith(f"{name}.") for name in run.where)
+    return Mark(True, True, located, hit is loud[0], hit.step >= run.onset, len(alerts(loud)), strays)
