@@ -13,7 +13,7 @@ os.environ.update(
 
 import pytest
 
-pytest_plugins = ["tests.support.mlflow_server", "tests.support.wandb_mock"]
+pytest_plugins = ["tests.support.mlflow_server", "tests.support.wandb_mock", "tests.support.browser"]
 
 
 @pytest.fixture(autouse=True)
