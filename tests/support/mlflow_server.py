@@ -29,7 +29,12 @@ class MlflowServer:
         log, environment = self.folder / "log", os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                command, cwd=self.folder, env=environment, stdout=output, stderr=output, start_new_session=True
+                command,
+                cwd=self.folder,
+                env=environment,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
         while self._process.poll() is None:
             with suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):

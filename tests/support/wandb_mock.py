@@ -108,11 +108,23 @@ class WandbMock(ThreadingHTTPServer):
                 file = {"directUrl": f"{self.url}/store/manifests/{given['id']}"}
                 return {"artifact": {"currentManifest": {"file": file}}}
             case "RunOutputArtifacts":
-                found = [k for k, it in self.artifacts.items() if it["committed"] and it["runName"] == given["run"]]
+                found = [
+                    k for k, it in self.artifacts.items() if it["committed"] and it["runName"] == given["run"]
+                ]
                 start = int(given.get("cursor") or 0)
-                edges = [{"node": self._artifact(key, found.index(key))} for key in found[start : start + PAGE]]
-                page = {"__typename": "PageInfo", "endCursor": str(start + PAGE), "hasNextPage": start + PAGE < len(found)}
-                return {"project": {"run": {"artifacts": {"totalCount": len(found), "pageInfo": page, "edges": edges}}}}
+                edges = [
+                    {"node": self._artifact(key, found.index(key))} for key in found[start : start + PAGE]
+                ]
+                page = {
+                    "__typename": "PageInfo",
+                    "endCursor": str(start + PAGE),
+                    "hasNextPage": start + PAGE < len(found),
+                }
+                return {
+                    "project": {
+                        "run": {"artifacts": {"totalCount": len(found), "pageInfo": page, "edges": edges}}
+                    }
+                }
         return {}
 
     def _slot(self, name):
@@ -131,12 +143,26 @@ class WandbMock(ThreadingHTTPServer):
 
     def _artifact(self, key, version):
         given = self.artifacts[key]
-        sequence = {"__typename": "ArtifactSequence", "name": given["artifactCollectionName"], "project": _PROJECT}
+        sequence = {
+            "__typename": "ArtifactSequence",
+            "name": given["artifactCollectionName"],
+            "project": _PROJECT,
+        }
         return {
             **{"__typename": "Artifact", "id": key, "artifactSequence": sequence, "versionIndex": version},
             **{"artifactType": {"name": given["artifactTypeName"]}, "metadata": given.get("metadata")},
-            **{"state": "COMMITTED", "digest": given["digest"], "digestAlgorithm": given.get("digestAlgorithm")},
-            **{"description": None, "ttlDurationSeconds": -2, "ttlIsInherited": False, "tags": [], "aliases": []},
+            **{
+                "state": "COMMITTED",
+                "digest": given["digest"],
+                "digestAlgorithm": given.get("digestAlgorithm"),
+            },
+            **{
+                "description": None,
+                "ttlDurationSeconds": -2,
+                "ttlIsInherited": False,
+                "tags": [],
+                "aliases": [],
+            },
             **{"historyStep": None, "size": 0, "commitHash": "", "fileCount": 0},
             **{"createdAt": _DATE, "updatedAt": _DATE},
         }
@@ -189,8 +215,12 @@ def _isolated(folder, monkeypatch, **variables):
     """The SDK reads its environment once, until it is torn down."""
     import wandb
 
-    folders = {f"WANDB_{kind}_DIR": str(folder / f".wandb-{kind.lower()}") for kind in ("CACHE", "CONFIG", "DATA")}
-    for name, value in (folders | variables | {"WANDB_CONSOLE": "off", "WANDB_X_DISABLE_STATS": "true"}).items():
+    folders = {
+        f"WANDB_{kind}_DIR": str(folder / f".wandb-{kind.lower()}") for kind in ("CACHE", "CONFIG", "DATA")
+    }
+    for name, value in (
+        folders | variables | {"WANDB_CONSOLE": "off", "WANDB_X_DISABLE_STATS": "true"}
+    ).items():
         monkeypatch.setenv(name, value)
     wandb.teardown()
     try:

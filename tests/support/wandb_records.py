@@ -22,7 +22,9 @@ class Records:
     def user_rows(self):
         """The history without our keys and the clock, and without rows that had nothing else."""
         ours = ("torchspace/", "_timestamp", "_runtime")
-        rows = [{key: value for key, value in row.items() if not key.startswith(ours)} for row in self.history]
+        rows = [
+            {key: value for key, value in row.items() if not key.startswith(ours)} for row in self.history
+        ]
         return [row for row in rows if row.keys() - {"_step"}]
 
 
