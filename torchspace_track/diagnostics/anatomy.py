@@ -77,7 +77,7 @@ def _applied_function(node: Node, last_child: Node | None) -> str | None:
 
 
 def _fed_function(node: Node, consumers: dict[str, list[Node]]) -> str | None:
-    while len(after := consumers.get(node.id, ())) == 1 and after[0].kind == "op":
+    while len(after := consumers.get(node.id, [])) == 1 and after[0].kind == "op":
         node = after[0]
         if not node.name.startswith(_KEEPS_UNITS):
             return _FUNCTIONS.get(node.name)

@@ -1,4 +1,4 @@
-"""Which fault explains which. A missing zero_grad ends in dead units and a collapse, and is still one fault."""
+"""Which fault explains which. A missing zero_grad ends in dead units and a collapse, yet is one fault."""
 
 from typing import NamedTuple
 

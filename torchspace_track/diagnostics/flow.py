@@ -48,11 +48,12 @@ def vanishing_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
             kind="vanishing_gradient",
             name=name,
             affected=affected,
-            message=f"The gradient that reaches {and_others(name, affected)} is down to {gain:.1e} of that at "
+            message=f"The gradient that reaches {and_others(name, affected)} is down to {gain:.1e} of that "
+            "at "
             + f"{names[-1]}. It "
             + (f"shrinks over {len(jumps)} layers." if gradual else f"is lost right after {name}."),
-            hint="Initialise for the activation (Kaiming for ReLU, Xavier for tanh), replace sigmoids, or add "
-            "normalisation or skip connections."
+            hint="Initialise for the activation (Kaiming for ReLU, Xavier for tanh), replace sigmoids, or "
+            "add normalisation or skip connections."
             if gradual
             else f"Look after {name} for a tiny factor, tiny weights or an activation that is flat there.",
             evidence={"backward_gain": gain, "threshold": rules.vanishing_gain, "relative_to": names[-1]},
@@ -89,7 +90,8 @@ def exploding_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
         hint="Add skip connections, or start with smaller weights or zeroed residual branches. Clipping only "
         "hides the imbalance between layers."
         if gradual
-        else f"Look after {name} for a division by something small, a root or log near zero, or a low temperature.",
+        else f"Look after {name} for a division by something small, a root or log near zero, or a low "
+        "temperature.",
         evidence={"backward_gain": gain, "threshold": rules.exploding_gain, "relative_to": names[-1]},
         patience=1 if gradual and gain > BLATANT * rules.exploding_gain else rules.patience,
     )
@@ -115,8 +117,8 @@ def exploding_through_time(window: Window, rules: Rules) -> Iterator[Symptom]:
             affected=(name,),
             message=f"The gradient grows {gain:.1e}-fold inside {name or 'the model'}, going by that of "
             f"{lineup.parameters[worst]}.",
-            hint="Initialise the recurrent weights orthogonally with a gain of at most 1, use an LSTM or GRU, or "
-            "backpropagate through fewer time steps. Clip the gradient norm as well.",
+            hint="Initialise the recurrent weights orthogonally with a gain of at most 1, use an LSTM or "
+            "GRU, or backpropagate through fewer time steps. Clip the gradient norm as well.",
             evidence={
                 "backward_gain": gain,
                 "threshold": rules.exploding_gain,
@@ -145,7 +147,8 @@ def asymmetry(window: Window, rules: Rules) -> Iterator[Symptom]:
             affected=names,
             message=f"Between {names[0]} and {names[1]}, the forward pass scales by {forward:.1e} and the "
             f"backward pass by {backward:.1e}.",
-            hint="Early and late layers learn at different speeds under plain SGD. An adaptive optimizer evens that out.",
+            hint="Early and late layers learn at different speeds under plain SGD. An adaptive optimizer "
+            "evens that out.",
             evidence={"forward_gain": forward, "backward_gain": backward, "threshold": rules.asymmetry_ratio},
             patience=2 * rules.patience,
         )

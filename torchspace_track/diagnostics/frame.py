@@ -39,9 +39,9 @@ class Lineup:
         self.parameters = [name for name, _ in rows["weight"]]
         self.owners = [owner(name) for name in self.parameters]
         self.rows = {"input": np.array(inputs, np.intp)}
-        for kind, found in rows.items():
-            keys = self.calls if kind in ("activation", "gradient") else rows["weight"]
-            self.rows[kind] = np.array([found.get(key, -1) for key in keys], np.intp)
+        for sort, found in rows.items():
+            keys = self.calls if sort in ("activation", "gradient") else rows["weight"]
+            self.rows[sort] = np.array([found.get(key, -1) for key in keys], np.intp)
 
         # The graph adds the layers whose weights are tied to another's. The root is no layer among others.
         owners, nodes = set(self.owners), anatomy.nodes
@@ -111,7 +111,7 @@ class Frame:
 
     @cached_property
     def gradient_norms(self) -> Floats:
-        """Along the chain. Unlike an RMS, a norm passes through a well-scaled layer of any shape unchanged."""
+        """Along the chain. Unlike an RMS, a norm survives a well-scaled layer of any shape unchanged."""
         return np.asarray((self.gradients["rms"] * np.sqrt(self.gradients["numel"]))[self.chain])
 
     @cached_property

@@ -1,7 +1,7 @@
 """Turns the layers that a rule suspects into one group per incident."""
 
 from collections.abc import Iterable, Iterator
-from os.path import commonprefix
+from itertools import takewhile
 from typing import NamedTuple
 
 from .rules import Rules, is_muted
@@ -34,6 +34,7 @@ def groups(window: Window, rules: Rules, kind: str, suspects: Iterable[tuple[int
 
 def whole_module(names: tuple[str, ...], among: Iterable[str]) -> str | None:
     """The innermost module that holds all of `names` and none of the others in `among`."""
-    common = ".".join(commonprefix([name.split(".") for name in names]))
+    levels = zip(*(name.split(".") for name in names), strict=False)
+    common = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
     inside = {name for name in among if not common or name == common or name.startswith(common + ".")}
     return common if inside <= set(names) else None

@@ -65,14 +65,14 @@ def no_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
 _NO_GRADIENT = {
     "zero": (
         "The gradient of {who} has been exactly zero for {steps} steps.",
-        "Look after {last} for round, sign, argmax, a clamp or a factor of zero, and for two zero-initialised "
-        "layers in a row.",
+        "Look after {last} for round, sign, argmax, a clamp or a factor of zero, and for two "
+        "zero-initialised layers in a row.",
     ),
     "cut": (
         "No gradient has reached {who} for {steps} steps: {parameter} is trainable, but the loss does not "
         "depend on it.",
-        "Look after {last} for detach(), .data, no_grad or a result that is never used. Reentrant checkpointing "
-        "needs an input that requires grad. If this is meant, call requires_grad_(False).",
+        "Look after {last} for detach(), .data, no_grad or a result that is never used. Reentrant "
+        "checkpointing needs an input that requires grad. If this is meant, call requires_grad_(False).",
     ),
     "uncalled": (
         "No gradient has reached {who} for {steps} steps: it is in the optimizer, but has not run.",
@@ -95,9 +95,10 @@ def left_out(window: Window, rules: Rules) -> Iterator[Symptom]:
             variant="left_out",
             name=name,
             affected=group.names,
-            message=f"Gradients reach {place(who)}, but no optimizer holds {lineup.parameters[group.members[0]]}.",
-            hint="Build the optimizer after the last change to the model, from all of its parameters. If these "
-            "are meant to stay fixed, requires_grad_(False) also saves their backward pass.",
+            message=f"Gradients reach {place(who)}, but no optimizer holds "
+            f"{lineup.parameters[group.members[0]]}.",
+            hint="Build the optimizer after the last change to the model, from all of its parameters. If "
+            "these are meant to stay fixed, requires_grad_(False) also saves their backward pass.",
             evidence={"parameters_left_out": len(group.members), "threshold": 1},
             patience=rules.idle_steps,
             depths=group.depths,
@@ -105,7 +106,7 @@ def left_out(window: Window, rules: Rules) -> Iterator[Symptom]:
 
 
 def stuck(window: Window, rules: Rules) -> Iterator[Symptom]:
-    """An optimizer steps and the weights stay: its rate is zero or next to it, or rounding eats the update."""
+    """An optimizer steps and the weights stay: its rate is next to zero, or rounding eats the update."""
     frame, lineup, rate = window.frame, window.frame.lineup, window.step.learning_rate
     stepped = (frame.weight_grads["rms"] > 0) & frame.weights["optimized"] & ~lineup.is_bias
     shares = np.where(stepped, frame.updates["stuck_frac"], np.nan)
@@ -126,7 +127,7 @@ def stuck(window: Window, rules: Rules) -> Iterator[Symptom]:
         evidence = {"stuck_share": share, "threshold": rules.stuck_share, "learning_rate": rate, "bits": bits}
         if rate == 0:
             variant, message = "rate", "The learning rate is 0, so no weight moves."
-            hint = "Is scheduler.step() called after each optimizer step, and is the schedule as long as the run?"
+            hint = "Is scheduler.step() called on every step, and is the schedule as long as the run?"
         elif bits <= 16:
             variant = "rounding"
             message = (
@@ -156,7 +157,7 @@ def stuck(window: Window, rules: Rules) -> Iterator[Symptom]:
 
 
 def _unmoved(window: Window) -> Mask:
-    return ~(window.parameters.now["moved_at"] == window.frame.sample.step)
+    return np.not_equal(window.parameters.now["moved_at"], window.frame.sample.step)
 
 
 def _groups(window: Window, rules: Rules, kind: str, parameters: Mask) -> Iterator[Group]:

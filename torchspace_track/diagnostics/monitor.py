@@ -46,7 +46,7 @@ SAMPLE_RULES: tuple[Rule, ...] = (
 
 
 class Monitor:
-    """Judges one run. `previous` are the findings of a run that resumes. `notes` takes custom rules' errors."""
+    """Judges one run. `previous` are its findings before it resumed. `notes` takes custom rules' errors."""
 
     def __init__(
         self,

@@ -16,10 +16,10 @@ _BY_PHASE = {
     "preprocessing?",
     "weights": "Check the checkpoint and the last update. Adam's default eps of 1e-8 is zero in float16.",
     "forward": "Look for an overflow, a division by zero, or a log or root of a negative number.",
-    "loss": "The model's output was finite. Check the targets, and the loss for log(0), a division by zero or "
-    "a batch in which every target is ignored.",
-    "backward": "The forward pass was finite. Look for sqrt, norm, pow, acos or log at the edge of its domain, "
-    "also in the unused branch of torch.where, and add an epsilon.",
+    "loss": "The model's output was finite. Check the targets, and the loss for log(0), a division by zero "
+    "or a batch in which every target is ignored.",
+    "backward": "The forward pass was finite. Look for sqrt, norm, pow, acos or log at the edge of its "
+    "domain, also in the unused branch of torch.where, and add an epsilon.",
     "unknown": "Watch with every=1, or run this step under torch.autograd.detect_anomaly().",
 }
 _BY_OP = {
@@ -44,8 +44,8 @@ def nonfinite(window: Window, rules: Rules) -> Iterator[Symptom]:
             severity="error",
             name=origin.name if origin else "",
             affected=(origin.name,) if origin and origin.name else (),
-            message=f"The gradient scaler has skipped {window.skips} steps in a row, and is down to a scale of "
-            f"{step.loss_scale:.3g}. Nothing is being learned."
+            message=f"The gradient scaler has skipped {window.skips} steps in a row, and is down to a scale "
+            f"of {step.loss_scale:.3g}. Nothing is being learned."
             + (f" The NaN or Inf starts {_where(window, origin)}." if origin else ""),
             hint=(_hint(origin) if origin else _BY_PHASE["unknown"]) + " If float16 overflows, try bfloat16.",
             evidence={

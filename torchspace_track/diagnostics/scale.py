@@ -57,7 +57,7 @@ def input_scale(window: Window, rules: Rules) -> Iterator[Symptom]:
 
 
 def exploding_activation(window: Window, rules: Rules) -> Iterator[Symptom]:
-    """Large values that reach the output. Confident logits and large targets are large too, but are learned."""
+    """Large values that reach the output. Confident logits and large targets are learned, and fine."""
     frame, lineup = window.frame, window.frame.lineup
     if frame.head is None:
         return
@@ -92,8 +92,8 @@ def exploding_activation(window: Window, rules: Rules) -> Iterator[Symptom]:
         kind="exploding_activation",
         name=name,
         affected=affected,
-        message=f"Activations {'jump' if abrupt else 'build up'} in {and_others(name, affected)}, to a standard "
-        f"deviation of {size:.3g}{' at the output' if reaches_output else ''}.",
+        message=f"Activations {'jump' if abrupt else 'build up'} in {and_others(name, affected)}, to a "
+        f"standard deviation of {size:.3g}{' at the output' if reaches_output else ''}.",
         hint="Scale the initial weights by 1/sqrt(fan-in), and residual branches by 1/sqrt(depth), or add "
         "normalisation."
         if from_start

@@ -57,7 +57,8 @@ def step_spike(window: Window, rules: Rules) -> Iterator[Symptom]:
             severity="warning" if value > ABOVE_OPENING * opening else "info",
             name=name,
             affected=(name,) if name else (),
-            message=f"At step {step.step} {subject} jumped to {value:.3g}, {ratio:.0f} times its highest in the "
+            message=f"At step {step.step} {subject} jumped to {value:.3g}, {ratio:.0f} times its highest in "
+            "the "
             f"{len(earlier)} steps before." + (f" It shows most in {name}." if name else ""),
             hint=hint,
             evidence={"signal": signal, "value": value, "ratio": ratio, "threshold": threshold},
@@ -78,8 +79,8 @@ def layer_spike(window: Window, rules: Rules) -> Iterator[Symptom]:
             kind="spike",
             name=name,
             affected=tuple(dict.fromkeys(frame.lineup.names[layer] for layer in layers)),
-            message=f"At step {frame.sample.step} the output of {place(name)} jumped to {ratio:.0f} times its "
-            "recent highest.",
+            message=f"At step {frame.sample.step} the output of {place(name)} jumped to {ratio:.0f} times "
+            "its recent highest.",
             hint=_SIGNALS["output_rms"][2],
             evidence={"signal": "activation_rms", "ratio": ratio, "threshold": rules.spike_ratio},
         )
@@ -96,8 +97,8 @@ def update_spike(window: Window, rules: Rules) -> Iterator[Symptom]:
     if ratio > rules.spike_ratio and sizes.max() > rules.update_size / 2:
         yield Symptom(
             kind="spike",
-            message=f"At step {frame.sample.step} the learning rate jumped, and the update was {ratio:.0f} times "
-            "the largest so far.",
+            message=f"At step {frame.sample.step} the learning rate jumped, and the update was {ratio:.0f} "
+            "times the largest so far.",
             hint="Check the schedule.",
             evidence={"signal": "update_rms", "ratio": ratio, "threshold": rules.spike_ratio},
         )

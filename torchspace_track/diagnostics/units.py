@@ -95,8 +95,8 @@ def saturation(window: Window, rules: Rules) -> Iterator[Symptom]:
             kind="saturation",
             name=name,
             affected=group.names,
-            message=f"{shares[layer]:.0%} of the activations in {and_others(name, group.names)} sit at the ends "
-            "of their range, where almost no gradient passes.",
+            message=f"{shares[layer]:.0%} of the activations in {and_others(name, group.names)} sit at the "
+            "ends of their range, where almost no gradient passes.",
             hint="Divide the attention scores by sqrt(head size), or normalise queries and keys."
             if lineup.applies[layer] == "softmax"
             else f"Scale down the weights and bias of {place(lineup.names[feeder])}, or normalise before the "
@@ -141,13 +141,14 @@ def collapse(window: Window, rules: Rules) -> Iterator[Symptom]:
         variant="abrupt" if abrupt else "",
         name=name,
         affected=tuple(dict.fromkeys(lineup.names[layer : frame.head + 1])),
-        message=f"The model gives nearly the same output for every input: across the batch it varies by {variation:.1e}, "
+        message="The model gives nearly the same output for every input: across the batch it varies by "
+        f"{variation:.1e}, "
         + (f"or {spread:.1e} of its size." if alike else f"down from {window.peak_variation:.1e}.")
         + (f" The differences are lost in {place(name)}." if abrupt else ""),
         hint=f"Check {place(name)} for a norm, softmax or mean over the wrong axis, or over a single element."
         if abrupt
-        else "Check that predictions and targets have the same shape (an (n, 1) against an (n,) broadcasts) and "
-        "are shuffled together. A similarity loss needs negatives or a stop-gradient.",
+        else "Check that predictions and targets have the same shape (an (n, 1) against an (n,) broadcasts) "
+        "and are shuffled together. A similarity loss needs negatives or a stop-gradient.",
         evidence={"spread": spread, "threshold": rules.collapse_spread, "variation": variation},
         patience=3 * rules.patience,
     )
@@ -172,7 +173,7 @@ def _saturated_shares(window: Window) -> Floats:
         if function == "softmax":
             shares[layer] = rms**2 / mean if ONE_HOT * mean < rms**2 and mean < 0.3 else 0
         elif function == "recurrent":
-            # Values in [-1, 1] with this mean square: about as many are at the ends as a normal input puts there.
+            # For tanh of a wide normal input, the share inside the ends is about 2.3 times 1 - rms**2.
             shares[layer] = max(0, 1 - 2.3 * (1 - rms**2)) if rms <= 1 else 0
         elif rms > FLAT_FROM[function]:
             edges, counts = histogram(rows["hist"][layer], rows["hist_top"][layer])

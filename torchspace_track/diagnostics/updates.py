@@ -37,11 +37,12 @@ def update_too_large(window: Window, rules: Rules) -> Iterator[Symptom]:
         kind="update_too_large",
         name=name,
         affected=affected,
-        message=f"One step moves the output of {and_others(name, affected)} by up to {size:.3g} times the size of "
-        "its input. Healthy runs stay near 0.1 or below.",
+        message=f"One step moves the output of {and_others(name, affected)} by up to {size:.3g} times the "
+        "size of its input. Healthy runs stay near 0.1 or below.",
         hint=f"The learning rate jumped at step {jumped}: check the schedule."
         if jumped is not None
-        else f"{advice}, or warm it up. Under SGD, a loss that is summed instead of averaged has the same effect.",
+        else f"{advice}, or warm it up. Under SGD, a loss that is summed instead of averaged has the same "
+        "effect.",
         evidence={
             "update_size": size,
             "threshold": rules.update_size,
@@ -67,9 +68,10 @@ def stale_gradients(window: Window, rules: Rules) -> Iterator[Symptom]:
         kind="stale_gradients",
         name=name,
         affected=affected,
-        message=f"The gradients of {'the model' if everywhere else and_others(name, affected)} still hold what "
-        "an earlier step used, so they pile up from step to step.",
-        hint="Call optimizer.zero_grad() once per step, for every optimizer and on every path through the loop.",
+        message=f"The gradients of {'the model' if everywhere else and_others(name, affected)} still hold "
+        "what an earlier step used, so they pile up from step to step.",
+        hint="Call optimizer.zero_grad() once per step, for every optimizer and on every path through the "
+        "loop.",
         evidence={"stale_parameters": int(stale.sum()), "threshold": 1},
         patience=min(3, rules.patience),
     )
