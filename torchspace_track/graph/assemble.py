@@ -114,6 +114,7 @@ class Assembly:
             parameters=entry.parameters,
             own_parameters=entry.own_parameters,
             total_parameters=entry.total_parameters,
+            trainable_parameters=entry.trainable_parameters,
             aliases=tuple(entry.aliases),
             attributes=entry.attributes,
         )

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from ..capture.tensors import tensors_in
 
 Arguments = tuple[Any, ...]
 Listener = Callable[["Operator", Arguments, dict[str, Any], Any], None]
@@ -20,9 +23,15 @@ class Operator:
     written: tuple[str, ...] = ()  # the parameters that it changes in place
     view: bool = False
 
+    def named(self, args: Arguments, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.parameters, args, strict=False)) | kwargs
+
+    def written_in(self, args: Arguments, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        return tensors_in([self.named(args, kwargs).get(name) for name in self.written])
+
 
 @cache
-def _operator(func: Any) -> Operator:
+def operator_of(func: Any) -> Operator:
     if not isinstance(func, torch._ops.OpOverload):  # cond, flex_attention
         return Operator(func.__name__)
     parameters = func._schema.arguments
@@ -34,23 +43,25 @@ def _operator(func: Any) -> Operator:
     )
 
 
-class OpListener(TorchDispatchMode):
+class Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or else dynamo would give up, and run the user's compiled code eagerly
+
+
+class OpListener(Mode):
     """Runs each operator untouched, then tells `listener`.
 
     It is switched on and off from hooks, which need not nest with the `with` blocks of other modes. So
     it stays at the bottom of the stack of modes, where no one else pops it.
     """
 
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__()
         self.error: Exception | None = None  # ours, kept from the user's op for the next hook to raise
         self._listener: Listener | None = None
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or else dynamo would give up, and run the user's compiled code eagerly
 
     def listen(self, listener: Listener | None) -> None:
         switch = (listener is None) != (self._listener is None)
@@ -67,7 +78,7 @@ class OpListener(TorchDispatchMode):
         if self._listener is not None and self.error is None:
             try:
                 with unseen():
-                    self._listener(_operator(func), args, kwargs or {}, result)
+                    self._listener(operator_of(func), args, kwargs or {}, result)
             except Exception as error:
                 self.error = error
         return result
@@ -78,3 +89,12 @@ def unseen() -> Iterator[None]:
     """Look at tensors without running the `__torch_function__` of a subclass or of a mode."""
     with torch._C.DisableTorchFunction():
         yield
+
+
+def with_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    return tree_map_only(torch.Tensor, change, value)
+
+
+def memory_of(tensor: torch.Tensor) -> object:
+    """What a tensor shares with its views."""
+    return tensor.untyped_storage() if tensor.layout is torch.strided else tensor

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .dispatch import memory_of
 from .events import Event, standing
 
 
@@ -32,10 +33,10 @@ class Flow:
     def made(self, tensor: Tensor, events: list[Event]) -> None:
         tensor = _plain(tensor)
         self._tensors[tensor] = (events, next(self._clock))
-        self._memories.setdefault(_storage(tensor), _Memory(events))
+        self._memories.setdefault(memory_of(tensor), _Memory(events))
 
     def wrote(self, tensor: Tensor, event: Event) -> None:
-        memory = self._memories.setdefault(_storage(_plain(tensor)), _Memory([]))
+        memory = self._memories.setdefault(memory_of(_plain(tensor)), _Memory([]))
         memory.overwritten.update(memory.events, event.feeds)
         memory.events, memory.written = [event], next(self._clock)
 
@@ -44,7 +45,7 @@ class Flow:
         return _plain(tensor) in self._tensors
 
     def _makers(self, tensor: Tensor) -> list[Event]:
-        memory: _Memory = self._memories.get(_storage(tensor)) or _Memory([])
+        memory: _Memory = self._memories.get(memory_of(tensor)) or _Memory([])
         if tensor not in self._tensors:
             return memory.events
         events: list[Event]
@@ -57,7 +58,3 @@ class Flow:
 def _plain(tensor: Tensor) -> Tensor:
     """Under vmap and grad, hooks see wrappers of the tensors that operators see."""
     return torch.func.debug_unwrap(tensor)
-
-
-def _storage(tensor: Tensor) -> object:
-    return tensor.untyped_storage() if tensor.layout is torch.strided else tensor

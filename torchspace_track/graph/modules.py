@@ -27,6 +27,7 @@ class Registered:
     parameters: dict[str, tuple[int, ...]] = field(default_factory=dict)
     own_parameters: int = 0
     total_parameters: int = 0
+    trainable_parameters: int = 0
     aliases: list[str] = field(default_factory=list)
     series: str | None = None  # name of the first of the like siblings that it stands among
     lazy: bool = False  # has parameters with no shape yet
@@ -37,7 +38,7 @@ def survey(model: nn.Module, hooked: Mapping[str, nn.Module], attributes: bool) 
     known: dict[int, Registered] = {}
     parameter_names: dict[int, str] = {}
     counted: dict[int, set[Registered]] = defaultdict(set)
-    for name, module, ancestors in _places(model):
+    for name, module, ancestors in places(model):
         if id(module) in known:
             known[id(module)].aliases.append(name)
         else:
@@ -54,23 +55,24 @@ def survey(model: nn.Module, hooked: Mapping[str, nn.Module], attributes: bool) 
             owners = {entry, *(known[id(ancestor)] for ancestor in ancestors)}
             for owner in owners - counted[id(parameter)]:
                 owner.total_parameters += numel
+                owner.trainable_parameters += numel * parameter.requires_grad
             counted[id(parameter)] |= owners
-    for name, module, _ in _places(model):
+    for name, module, _ in places(model):
         if known[id(module)].name == name:
             _mark_series(module, known)
 
     shown: set[Registered] = set()
     for module in hooked.values():
-        above = known.get(id(_unwrap(module)))
+        above = known.get(id(unwrap(module)))
         while above is not None and above not in shown:
             shown.add(above)
             above = above.parent
     return {entry.name: entry for entry in known.values() if entry in shown}
 
 
-def _places(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[nn.Module, ...]]]:
+def places(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[nn.Module, ...]]]:
     """Every place where a module is registered, in the order of `named_modules`, which recurses."""
-    stack: list[tuple[str, nn.Module, tuple[nn.Module, ...]]] = [("", _unwrap(model), ())]
+    stack: list[tuple[str, nn.Module, tuple[nn.Module, ...]]] = [("", unwrap(model), ())]
     while stack:
         name, module, ancestors = place = stack.pop()
         yield place
@@ -82,10 +84,10 @@ def _places(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[nn.Module,
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     # `named_children` would leave out the second name of a shared child.
-    return [(key, _unwrap(child)) for key, child in module._modules.items() if child is not None]
+    return [(key, unwrap(child)) for key, child in module._modules.items() if child is not None]
 
 
-def _unwrap(module: nn.Module) -> nn.Module:
+def unwrap(module: nn.Module) -> nn.Module:
     while True:
         parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
         key = "module" if parallel else next((key for key in _WRAPPED if key in module._modules), None)

@@ -42,8 +42,7 @@ class Ops:
     def record(
         self, operator: Operator, args: Arguments, kwargs: dict[str, Any], result: Any, site: Site, grad: bool
     ) -> None:
-        named = dict(zip(operator.parameters, args, strict=False)) | kwargs
-        written = tensors_in([named.get(name) for name in operator.written])
+        named, written = operator.named(args, kwargs), operator.written_in(args, kwargs)
         outputs = tensors_in(result) or written
         if not outputs:
             return

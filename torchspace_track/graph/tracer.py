@@ -134,13 +134,17 @@ def _absorb_ops(call: OpenCall) -> None:
         op.absorbed_by = event
     # It may read tensors that were handed over on the side. A buffer that its last call changed is not one.
     aside = standing(feed for op in ops for feed in op.feeds)
-    event.feeds = call.arguments + [feed for feed in aside if (feed.kind, feed.name) != ("module", event.name)]
+    event.feeds = call.arguments + [
+        feed for feed in aside if (feed.kind, feed.name) != ("module", event.name)
+    ]
     event.ops = tuple(dict.fromkeys(op.name for op in ops))[:MAX_LISTED_OPS]
 
 
 def _named_tensors(module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> list[tuple[str, Tensor]]:
     forward = inspect.getattr_static(module, "forward")
-    parameters = list(inspect.signature(forward).parameters.values())[1:] if inspect.isfunction(forward) else []
+    parameters = (
+        list(inspect.signature(forward).parameters.values())[1:] if inspect.isfunction(forward) else []
+    )
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     named = [*zip(names + ["input"] * len(args), args, strict=False), *kwargs.items()]
     return [(name, tensor) for name, value in named for tensor in tensors_in(value)]

@@ -30,6 +30,7 @@ class Node:
     parameters: dict[str, tuple[int, ...]] = field(default_factory=dict)  # own: name in `stats` -> shape
     own_parameters: int = 0
     total_parameters: int = 0  # with descendants; tied weights count once
+    trainable_parameters: int = 0  # of the total, when the model was first watched
     aliases: tuple[str, ...] = ()  # other names of a shared module
     attributes: dict[str, str] = field(default_factory=dict)
     ops: tuple[str, ...] = ()  # what runs inside a leaf module that is not one of torch's own layers
