@@ -57,8 +57,8 @@ export const FAMILIES: [title: string, pattern: RegExp, colour: string][] = [
   ["attention, recurrent", /attention|attn|lstm|gru|rnn/i, "#d68cc0"],
   ["convolution", /^(lazy)?conv(transpose)?\dd/i, "#2f62c9"],
   ["linear, embedding", /linear|embed/i, "#5c9ff0"],
-  ["activation", /elu|silu|glu|tanh|sigmoid|soft|swish|mish|activation/i, "#b3bf8a"],
-  ["other", /(?:)/, "#8794a4"],
+  ["activation", /elu|silu|glu|tanh|sigmoid|soft|swish|mish|activation/i, "#c5cfdc"],
+  ["other", /(?:)/, "#76828f"],
 ];
 
 export function familyColour(node: Node): string {

@@ -125,7 +125,9 @@ def _digested(recording: Recording, near: Integers | None = None) -> Run:
 def _page(runs: list[Run], baseline: Run | None = None) -> str:
     """Several runs, or many findings, may need more room than the limits above allow for."""
     before, after = _template()
-    before = before.replace("%VERDICT%", escape(runs[0].verdict[:200]).encode("ascii", "xmlcharrefreplace").decode())
+    before = before.replace(
+        "%VERDICT%", escape(runs[0].verdict[:200]).encode("ascii", "xmlcharrefreplace").decode()
+    )
     for _ in range(4):
         payload = encode(runs, baseline)
         if len(before) + len(payload) + len(after) <= MAX_PAGE_BYTES:

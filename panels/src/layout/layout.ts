@@ -56,6 +56,8 @@ interface Draft {
 
 /** In pixels: what a column and a row need in order to read well. */
 const COMFORT = { block: 11, loose: 54, row: 34 };
+/** In pixels: the room for all the row titles of a terrain, and for the last one alone. */
+const TITLES = { all: 110, last: 62 };
 const OP_ROW = 0.45;
 const BAND_GAP = 1.35;
 
@@ -69,7 +71,7 @@ export function layOut(model: Model, blocks: Map<number, string>, detail: Detail
   });
   const flow = links(model, shown, blockOf);
   const bands = wrap(drafts(model, parts, flow), frame);
-  return { ...place(bands), links: flow, standIn: shown.standIn, open: shown.open };
+  return { ...place(bands, frame), links: flow, standIn: shown.standIn, open: shown.open };
 }
 
 /** The tile that shows a node: its own, that of a collapsed group around it, or its last one's inside it. */
@@ -129,13 +131,13 @@ function wrap(columns: Draft[], frame: Size): Draft[][] {
   return best.bands;
 }
 
-function place(bands: Draft[][]): Pick<Layout, "columns" | "tiles" | "rowTitles" | "bandEnds"> {
+function place(bands: Draft[][], frame: Size): Pick<Layout, "columns" | "tiles" | "rowTitles" | "bandEnds"> {
   const columns: Column[] = [];
   const rowTitles: Layout["rowTitles"] = [];
   const bandEnds: number[] = [];
   bands.forEach((drafts, band) => {
     const bandTop = band ? bandEnds[band - 1] + BAND_GAP : 0;
-    const titleRoom = Math.max(sum(drafts.map(({ width }) => width)) / 9, 1);
+    const columnsPerPixel = sum(drafts.map(({ width }) => width)) / (frame.width * 0.8);
     const deepest = Math.max(...drafts.map(({ depth }) => depth));
     let [x, end, flowRow] = [0, bandTop, drafts.some(({ block }) => block) ? 0 : deepest / 2];
     drafts.forEach(({ width, depth, cells, block, terrain, rows }, at) => {
@@ -156,14 +158,18 @@ function place(bands: Draft[][]): Pick<Layout, "columns" | "tiles" | "rowTitles"
       if (!terrain || !rows || drafts[at + 1]?.terrain === terrain) return;
 
       // A terrain ends. What follows goes on just below its last row, which leaves the side to the titles.
-      flowRow = depth + Math.min(depth / 10, 0.8);
+      flowRow = depth + Math.min(depth / 12, 0.6);
       const next = drafts.findIndex((draft, index) => index > at && draft.terrain);
       if (next >= 0 && titles(drafts[next].terrain) === titles(terrain)) return;
       rowTitles.push(
         ...terrain.rows.map(({ title }, index) => ({ text: title, x: column.x, row: top + rows[index] })),
       );
-      if (next >= 0)
-        x += Math.max(titleRoom - sum(drafts.slice(at + 1, next).map((draft) => draft.width)), 0);
+      const loose = sum(drafts.slice(at + 1, next).map((draft) => draft.width));
+      x += Math.max(
+        next < 0 ? 0 : TITLES.all * columnsPerPixel - loose,
+        TITLES.last * columnsPerPixel - 1,
+        0,
+      );
     });
     bandEnds.push(end);
   });

@@ -92,7 +92,7 @@ function block(model: Model, id: number, before: number[], inside: number[]): Bl
   return {
     id,
     name: call ? `${name}.call.${call + 1}` : name,
-    cells: [...cells, cell(id, "block output", "")],
+    cells: [...cells, cell(id, "output", "")],
   };
 }
 

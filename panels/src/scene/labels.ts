@@ -12,7 +12,7 @@ import type { Camera, Pixel } from "./camera";
 import { RULER_OFFSET } from "./ground";
 import type { Mark } from "./marks";
 import { type Box, placeLabels, type Wish } from "./placement";
-import { at, rulerFoot, type Stage } from "./stage";
+import { at, rulerFoot, type Stage, TINY } from "./stage";
 
 interface Text extends Wish {
   text: string;
@@ -27,7 +27,7 @@ export type Label = Text & Box;
 const LINE = 13;
 const CALLOUT = 20;
 const MAX_CALLOUTS = 3;
-export const FONT = 'system-ui, -apple-system, "Segoe UI", Roboto, "Liberation Sans", sans-serif';
+export const FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Roboto, Arial, sans-serif';
 
 export function labels(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]): Label[] {
   const wishes = [...callouts(panel, stage, camera, marks)];
@@ -72,11 +72,20 @@ function* callouts(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]): I
     if (anchor.x < 0 || anchor.x > size.width || anchor.y < -CALLOUT || anchor.y > size.height) return [];
     const width = measure(text, 600) + 14;
     const x = clamp(anchor.x - width / 2, 2, size.width - width - 2);
+    // Above the whole column if there is room, where it hides no bar.
+    const skyline = camera.project(
+      at(stage, { x: tile.x, row: tile.column.top }, barLength(stage, state, "up", 1)),
+    ).y;
+    const heights = [
+      Math.max(Math.min(skyline - 8, anchor.y - 12) - CALLOUT, 1),
+      anchor.y - CALLOUT - 16,
+      anchor.y - CALLOUT - 40,
+    ];
+    const above = heights.filter((y) => y + CALLOUT < anchor.y - 3).map((y) => ({ x, y }));
     const beside = [anchor.x + 16, anchor.x - width - 16].map((side) => ({
       x: side,
       y: Math.max(anchor.y - 12, 1),
     }));
-    const above = [16, 40].map((rise) => ({ x, y: anchor.y - CALLOUT - rise }));
     return [
       {
         text,
@@ -85,7 +94,7 @@ function* callouts(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]): I
         height: CALLOUT,
         anchor,
         finding,
-        spots: [above[0], ...beside, above[1]],
+        spots: [...above, ...beside],
       },
     ];
   };
@@ -122,7 +131,7 @@ function* ruler({ layout, fields, state }: Panel, stage: Stage, camera: Camera):
 }
 
 function* rows({ layout }: Panel, stage: Stage, camera: Camera): Iterable<Text> {
-  if (stage.size.height < 150) return;
+  if (stage.size.height < TINY) return;
   for (const title of layout.rowTitles) {
     const { x, y } = camera.project(at(stage, title));
     const point = { x: x + stage.barWidth * camera.lens.zoom + 7, y: y - LINE / 2 };

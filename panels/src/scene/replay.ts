@@ -1,8 +1,9 @@
 /** Replays one step: the forward pass in the order that was recorded, then the backward pass. */
 
 import type { Vector3 } from "three";
-import { outputKey } from "../data/model";
+import { type Model, outputKey } from "../data/model";
 import { clamp } from "../data/scale";
+import type { Layout } from "../layout/layout";
 import type { Panel } from "../state";
 import { rgb, type Side } from "../theme";
 import type { Instances } from "./instances";
@@ -15,22 +16,21 @@ export interface Replay {
 }
 
 /** When each tile has its turn, from 0 to 1. One that was not measured, like an op, goes with a neighbour. */
-export function turns({ model, layout, state }: Pick<Panel, "model" | "layout" | "state">, side: Side) {
-  const at = model.details.nearest(model.frames.steps[state.frame]);
+export function turns(model: Model, layout: Layout, frame: number, side: Side): Map<number, number> {
+  const at = model.details.nearest(model.frames.steps[frame]);
   const kind = side === "up" ? "activation" : "gradient";
   const ids = [...layout.tiles.keys()].filter((id) => model.nodes[id].ran);
   let previous = -1;
   const orders = (side === "up" ? ids : ids.reverse()).map((id) => {
-    const measured =
-      model.nodes[id].kind === "module" && model.details.value("order", outputKey(model, id, kind), at);
-    if (measured !== false && measured >= 0) previous = measured;
+    const measured = model.details.value("order", outputKey(model, id, kind), at);
+    if (measured >= 0) previous = measured;
     return { id, order: previous };
   });
   return new Map(orders.sort((a, b) => a.order - b.order).map(({ id }, rank) => [id, rank / ids.length]));
 }
 
-export function plan(panel: Panel): Replay {
-  const order = { up: turns(panel, "up"), down: turns(panel, "down") };
+export function plan({ model, layout, state: { frame } }: Panel): Replay {
+  const order = { up: turns(model, layout, frame, "up"), down: turns(model, layout, frame, "down") };
   const turn = Math.max(1 / (order.up.size || 1), 0.03);
   return {
     milliseconds: clamp(order.up.size * 300, 3000, 10000),

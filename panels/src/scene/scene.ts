@@ -1,6 +1,7 @@
 /** The three.js scene. It draws a picture only when something has changed. */
 
 import { ColorManagement, LinearSRGBColorSpace, WebGLRenderer, Scene as World } from "three";
+import { worst } from "../data/findings";
 import { clamp } from "../data/scale";
 import { type Size, type Tile, tileOf } from "../layout/layout";
 import type { Panel } from "../state";
@@ -16,6 +17,8 @@ import { at, fit, type Stage } from "./stage";
 
 // Colours pass through unconverted, so that the scene matches the page around it.
 ColorManagement.enabled = false;
+
+const CALLOUT_ROOM = 20;
 
 interface Picture {
   panel: Panel;
@@ -59,7 +62,9 @@ export class Scene {
         (p) => p.layout,
         (p) => p.state.flat,
       );
-    const stage = refit ? fit(layout, size, state.flat) : old.stage;
+    const stage = refit
+      ? fit(layout, size, state.flat, worst(panel.model)?.name ? CALLOUT_ROOM : 0)
+      : old.stage;
     this.picture = refit
       ? { panel, stage, routes: routes(layout, stage), marks: marks(panel) }
       : { ...old, panel };

@@ -23,8 +23,10 @@ export interface Stage {
 const ELEVATION = 0.56;
 const MAX_COLUMN_PITCH = 120;
 const MAX_ROW_PITCH = 330;
-export const CHARACTER_WIDTH = 5.9;
-export const RULER_ROOM = 46;
+/** A view lower than this has no room for row titles. */
+export const TINY = 150;
+const CHARACTER_WIDTH = 5.5;
+const RULER_ROOM = 46;
 
 export function at(stage: Stage, point: Point, height = 0): Vector3 {
   const [x, z] = [point.x * stage.columnPitch, point.row * stage.rowPitch];
@@ -32,13 +34,16 @@ export function at(stage: Stage, point: Point, height = 0): Vector3 {
   return stage.flat ? new Vector3(x, 0, z - height) : new Vector3(x, height, z);
 }
 
-/** The ruler stands to the left of the front row. */
-export function rulerFoot(layout: Layout): Point {
-  return { x: 0, row: layout.bandEnds.at(-1) ?? 0 };
+/** The ruler stands to the left of the front row: that of the last band's first terrain, if it has one. */
+export function rulerFoot({ columns }: Layout): Point {
+  const band = columns.filter((column) => column.band === columns[columns.length - 1].band);
+  const first = band.find(({ block, top, bottom }) => block && bottom - top > 2) ?? band[0];
+  return first ? { x: first === band[0] ? 0 : first.x - 0.7, row: first.bottom } : { x: 0, row: 0 };
 }
 
-export function fit(layout: Layout, size: Size, flat: boolean): Stage {
-  const tiny = size.height < 150;
+/** `headroom` is the pixels to leave free on top. */
+export function fit(layout: Layout, size: Size, flat: boolean, headroom: number): Stage {
+  const tiny = size.height < TINY;
   const room = { width: size.width - 16, height: size.height - (tiny ? 4 : 14) };
   const elevation = flat ? Math.PI / 2 - 1e-4 : ELEVATION;
   const [sin, cos] = [Math.sin(elevation), Math.cos(elevation)];
@@ -71,8 +76,8 @@ export function fit(layout: Layout, size: Size, flat: boolean): Stage {
     stage.reach = (down * overlap) / (flat ? 1 : cos);
     stage.barWidth = flat
       ? Math.min(across * 0.62, 44)
-      : Math.min(across * (rows > 4 ? 0.4 : 0.55), down * 0.42, 34);
-    const box = extent(layout, stage, right, up, tiny);
+      : Math.min(across * (rows > 4 ? 0.42 : 0.55), stage.reach * 0.3 + 2, 30);
+    const box = extent(layout, stage, right, up, headroom);
     stage.centre = right.clone().multiplyScalar(box.x).addScaledVector(up, box.y);
     across = clamp((across * room.width) / box.width, 0.2, MAX_COLUMN_PITCH);
     down = clamp((down * room.height) / box.height, 0.2, MAX_ROW_PITCH);
@@ -83,7 +88,8 @@ export function fit(layout: Layout, size: Size, flat: boolean): Stage {
 }
 
 /** The centre and size of everything on screen, with the pixels that its labels need. */
-function extent(layout: Layout, stage: Stage, right: Vector3, up: Vector3, tiny: boolean) {
+function extent(layout: Layout, stage: Stage, right: Vector3, up: Vector3, headroom: number) {
+  const tiny = stage.size.height < TINY;
   let [left, most, low, high] = [Infinity, -Infinity, Infinity, -Infinity];
   const include = (point: Vector3, west: number, east: number, south = 0, north = 0) => {
     const [x, y] = [point.dot(right), point.dot(up)];
@@ -93,7 +99,7 @@ function extent(layout: Layout, stage: Stage, right: Vector3, up: Vector3, tiny:
   const { barWidth, reach, titleLength } = stage;
   for (const { x, top, bottom, block } of layout.columns) {
     const side = Math.max(barWidth, block || tiny ? 4 : 20);
-    include(at(stage, { x, row: top }, reach), side, side, 0, barWidth * 0.4);
+    include(at(stage, { x, row: top }, reach), side, side, 0, barWidth * 0.4 + headroom);
     include(
       at(stage, { x, row: bottom }, -reach),
       side,

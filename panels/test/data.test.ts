@@ -1,0 +1,109 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { deflateSync, inflateSync } from "node:zlib";
+import { alignedFrames, CHANNELS, curve, field } from "../src/data/channels";
+import { decode } from "../src/data/decode";
+import { findingsAbout, findingsWithin, isActive, worst } from "../src/data/findings";
+import { clipped, count, duration, number } from "../src/data/format";
+import { heat, standout } from "../src/data/heat";
+import { histograms } from "../src/data/histogram";
+import { shortName } from "../src/data/model";
+import { logScale } from "../src/data/scale";
+import { baseline, FIXTURE, idOf, sick } from "./support";
+
+function close(actual: number, expected: number) {
+  assert.ok(Math.abs(actual / expected - 1) < 1e-5, `${actual} is not ${expected}`);
+}
+
+test("decoding keeps values outside float32, and exact counts", () => {
+  const value = (column: string) => sick.details.value(column, sick.key("embed", "activation"), 0);
+  close(value("mean"), 1e-300);
+  close(value("min"), -1e300);
+  assert.equal(value("numel"), 30_000_000_001);
+  assert.ok(Number.isNaN(value("saturated_frac")));
+  assert.deepEqual(sick.findings[1].evidence, [["norm", "inf"]]);
+});
+
+test("data of another version is refused", async () => {
+  const bytes = inflateSync(Buffer.from(FIXTURE, "base64"));
+  bytes.write("9", bytes.indexOf('"version":1') + '"version":'.length);
+  await assert.rejects(decode(deflateSync(bytes).toString("base64")), /version 9/);
+});
+
+test("a channel tells apart a value, zero, non-finite and not measured", () => {
+  const activation = curve(CHANNELS.activation, sick, idOf(sick, "blocks.2.act"));
+  close(activation[4], 1.4);
+  assert.equal(activation[5], 0);
+  assert.equal(curve(CHANNELS.gradient, sick, idOf(sick, "head"))[8], Infinity);
+  assert.ok(curve(CHANNELS.activation, sick, idOf(sick, "spare")).every(Number.isNaN));
+});
+
+test("a group pools its parameters, and an uncalled container stands for its members", () => {
+  const blocks = idOf(sick, "blocks");
+  close(curve(CHANNELS.weightGrad, sick, blocks)[0], 1e-2);
+  close(curve(CHANNELS.update, sick, blocks)[3], 1e-3);
+  close(curve(CHANNELS.activation, sick, blocks)[1], 1.1);
+  close(curve(CHANNELS.time, sick, blocks)[0], 6 / 1024);
+});
+
+test("a log scale runs between whole powers of ten, and ignores what it cannot place", () => {
+  const scale = logScale([
+    [3e-7, 0, Number.NaN],
+    [Infinity, 2e-4],
+  ]);
+  assert.deepEqual(
+    scale.ticks.map(({ text }) => text),
+    ["1e-7", "1e-6", "1e-5", "1e-4", "1e-3"],
+  );
+  close(scale.share(1e-5), 0.5);
+  assert.deepEqual([scale.share(0), scale.share(Infinity)], [0, 1]);
+  assert.deepEqual(
+    logScale([[]]).ticks.map(({ text }) => text),
+    ["0.1", "1", "10"],
+  );
+});
+
+test("a baseline is matched by layer and step, and is absent past its end", () => {
+  assert.deepEqual(alignedFrames(sick, baseline), [0, 1, 2, 3, 4, 5, 6, -1, -1, -1]);
+  const compared = field(CHANNELS.activation, sick, baseline);
+  const ratios = [4, 5, 7].map((frame) => heat(compared, idOf(sick, "blocks.2.act"), frame, null));
+  assert.deepEqual(ratios, [0.5, 0, Number.NaN]);
+});
+
+test("layers that share a line of the heatmap show their odd one", () => {
+  assert.equal(standout([Number.NaN, 0.5, 0.1, 0.6], 0.5), 0.1);
+  assert.equal(standout([0.5, Infinity, 0], 0.5), Infinity);
+});
+
+test("a histogram keeps its signs and octaves", () => {
+  const drawn = histograms(sick.details, sick.key("embed", "activation"));
+  assert.deepEqual([drawn?.top, drawn?.columns[0]], [2, [0, 0.2, 0, 0, 0.8]]);
+});
+
+test("a finding holds from its first step until it is resolved", () => {
+  const active = (at: number) =>
+    sick.frames.steps.filter((_, frame) => isActive(sick, sick.findings[at], frame));
+  assert.deepEqual([active(0), active(1)], [[50, 60, 70, 80, 90], [80]]);
+  assert.equal(worst(sick)?.kind, "dead_units");
+});
+
+test("a group counts the findings inside it", () => {
+  const within = findingsWithin(sick);
+  assert.deepEqual(
+    ["", "blocks", "blocks.2", "blocks.1"].map((name) => within[idOf(sick, name)].length),
+    [2, 1, 1, 0],
+  );
+  assert.equal(findingsAbout(sick, idOf(sick, "blocks.2.up")).length, 0);
+});
+
+test("numbers and names are short", () => {
+  assert.deepEqual(
+    [0, 1234.56, 1e5, 1.5e-30, -2e10].map((value) => number(value)),
+    ["0", "1235", "1e5", "1.5e-30", "-2e10"],
+  );
+  assert.deepEqual(
+    [count(1234567), duration(0.0123), clipped("a.b.layer", 6)],
+    ["1,234,567", "12.3 ms", "…layer"],
+  );
+  assert.deepEqual(["model.h.3", "layer1.0.2", "0"].map(shortName), ["h.3", "layer1.0.2", "0"]);
+});

@@ -1,0 +1,31 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.browser import DRAWN, tab
+from torchspace_track.panel import page
+
+from . import made_up
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a page, by default that of `made_up.sick()`. An error or a network request fails the test."""
+    trouble = []
+
+    def open_page(html=None, size=(901, 668), ready=DRAWN, script="", **options):
+        file = tmp_path / "panel.html"
+        file.write_text(html or page(made_up.sick()), encoding="utf-8")
+        opened = tabs.enter_context(tab(browser, *size, **{"reduced_motion": "reduce"} | options))
+        opened.on("pageerror", trouble.append)
+        opened.on(
+            "requestfinished", lambda request: request.url == file.as_uri() or trouble.append(request.url)
+        )
+        opened.add_init_script(script)
+        opened.goto(file.as_uri())
+        opened.wait_for_selector(ready, state="attached")
+        return opened
+
+    with ExitStack() as tabs:
+        yield open_page
+    assert not trouble

@@ -1,0 +1,195 @@
+"""Real training runs of the architectures that the panel must draw well. Each returns a model and a loop."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.cases.runs import adam, chars, digits, fit, mlp, normal, seq, sgd
+
+
+def _pictures(size, channels=3, batch=8):
+    def data(step):
+        x, y = digits(step, batch)
+        return F.interpolate(x.view(-1, 1, 8, 8), size).repeat(1, channels, 1, 1), y
+
+    return data
+
+
+def _decoder(family, **settings):
+    import transformers
+
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=128,
+        hidden_size=64,
+        intermediate_size=128,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        use_cache=False,
+        **settings,
+    )
+    return getattr(transformers, f"{family}ForCausalLM")(config)
+
+
+def resnet50():
+    from torchvision.models import resnet50
+
+    return sgd(resnet50(num_classes=10), 1e-3, data=_pictures(64), steps=8)
+
+
+def densenet121():
+    from torchvision.models import densenet121
+
+    return sgd(densenet121(num_classes=10), 1e-3, data=_pictures(64, batch=4), steps=5)
+
+
+def gpt2():
+    """Pretrained, so it is downloaded."""
+    from pydoc_data.topics import topics
+
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "openai-community/gpt2"
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(topics["types"][:3500])["input_ids"])
+
+    def data(step):
+        window = tokens[torch.randint(len(tokens) - 33, (2, 1)) + torch.arange(33)]
+        return window[:, :-1], window[:, 1:]
+
+    return sgd(AutoModelForCausalLM.from_pretrained(name, use_cache=False), 1e-4, data=data, steps=6)
+
+
+def llama():
+    """32 narrow blocks."""
+    return adam(_decoder("Llama", num_hidden_layers=32), 1e-3, data=chars, steps=24)
+
+
+def transformer(faulty=True):
+    """Twelve narrow GPT-2 blocks. From step 40 on, something pushes one layer's bias down."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 128, "n_embd": 32, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, activation_function="relu", use_cache=False))
+
+    def drift(step):
+        if faulty and step >= 40:
+            model.transformer.h[7].mlp.c_fc.bias.data -= 0.1
+
+    return adam(model, 1e-3, data=chars, steps=100, after=drift)
+
+
+def _double_conv(inputs, outputs):
+    halves = [
+        (nn.Conv2d(width, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
+        for width in (inputs, outputs)
+    ]
+    return nn.Sequential(*halves[0], *halves[1])
+
+
+class UNet(nn.Module):
+    def __init__(self, widths=(8, 16, 32, 64)):
+        super().__init__()
+        self.down = nn.ModuleList(map(_double_conv, (1, *widths), widths))
+        self.pool, self.middle = nn.MaxPool2d(2), _double_conv(widths[-1], 2 * widths[-1])
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[::-1])
+        self.up = nn.ModuleList(_double_conv(2 * width, width) for width in widths[::-1])
+        self.head = nn.Conv2d(widths[0], 1, 1)
+
+    def forward(self, x):
+        skips = []
+        for block in self.down:
+            skips.append(block(x))
+            x = self.pool(skips[-1])
+        x = self.middle(x)
+        for grow, block in zip(self.grow, self.up, strict=True):
+            x = block(torch.cat([skips.pop(), grow(x)], 1))
+        return self.head(x)
+
+
+def unet():
+    def data(step):
+        x, _ = _pictures(32, channels=1)(step)
+        return x + torch.randn_like(x) / 2, x
+
+    return adam(UNet(), 1e-3, data=data, loss_fn=F.mse_loss, steps=24)
+
+
+class Lstm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm = nn.Embedding(128, 32), nn.LSTM(32, 64, 2, batch_first=True)
+        self.norm, self.head = nn.LayerNorm(64), nn.Linear(64, 128)
+
+    def forward(self, x):
+        return self.head(self.norm(self.lstm(self.embed(x))[0]))
+
+
+def lstm():
+    return adam(Lstm(), data=chars, steps=40)
+
+
+def unrolled_lstm():
+    from tests.cases.nets import Unrolled
+
+    return adam(Unrolled(nn.LSTMCell(4, 32)), steps=40)
+
+
+class Experts(nn.Module):
+    def __init__(self, width=32, count=6):
+        super().__init__()
+        self.norm, self.router = nn.LayerNorm(width), nn.Linear(width, count)
+        self.experts = nn.ModuleList(
+            seq(up=nn.Linear(width, 64), act=nn.GELU(), down=nn.Linear(64, width)) for _ in range(count)
+        )
+
+    def forward(self, x):
+        normed = self.norm(x)
+        weights, chosen = self.router(normed).softmax(-1).topk(2)
+        for index, expert in enumerate(self.experts):
+            rows, rank = torch.where(chosen == index)
+            if len(rows):
+                x = x.index_add(0, rows, expert(normed[rows]) * weights[rows, rank, None])
+        return x
+
+
+def mixture_of_experts():
+    layers = nn.Sequential(*(Experts() for _ in range(6)))
+    return adam(seq(stem=nn.Linear(64, 32), layers=layers, head=nn.Linear(32, 10)), steps=40)
+
+
+def vanishing_mlp():
+    return sgd(mlp(50, nn.Tanh, init=normal(0.07)), steps=40)
+
+
+def diverging_mlp():
+    """The learning rate jumps at step 20, and NaN follows."""
+    model = mlp(5)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    def schedule(step):
+        optimizer.param_groups[0]["lr"] = 0.1 if step < 20 else 50
+
+    return fit(model, optimizer, steps=40, after=schedule)
+
+
+GALLERY = [
+    resnet50,
+    gpt2,
+    llama,
+    transformer,
+    unet,
+    lstm,
+    unrolled_lstm,
+    mixture_of_experts,
+    vanishing_mlp,
+    diverging_mlp,
+]
+
+
+def record(build, run, every=1, **options):
+    from torchspace_track import watch
+
+    torch.manual_seed(0)
+    model, train, _ = build(**options)
+    with watch(model, run, every=every) as watcher:
+        train()
+    return watcher.recording

@@ -1,0 +1,148 @@
+"""Recordings with known values and of any size, made without training.
+
+python -m tests.panel.made_up        # rewrites the fixture of the TypeScript tests
+"""
+
+import base64
+import re
+import zlib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from torchspace_track.panel import page
+from torchspace_track.recording.findings import Finding, Note
+from torchspace_track.recording.graph import Edge, Graph, Node, TensorInfo
+from torchspace_track.recording.result import Recording
+from torchspace_track.recording.samples import COLUMNS, HIST_BINS, Key, Sample, Step
+from torchspace_track.recording.tables import stats_table, steps_table
+
+FIXTURE = Path(__file__).parents[2] / "panels/test/fixtures/payload.txt"
+LAYERS = {"norm": "LayerNorm", "up": "Linear", "act": "ReLU", "down": "Linear"}
+SICK = "blocks.2.act"
+_TENSORS = (TensorInfo((8, 32), "float32", 1024, True),)
+
+
+def residual_graph(blocks):
+    """embed, then blocks of LAYERS with a skip around them, then head, and a `spare` that never runs."""
+    nodes, edges = [Node("x", "input", "x", None, outputs=_TENSORS)], []
+
+    def module(name, parent, type, feed=None, **more):
+        weights = {f"{name}.weight": (32, 32)} if type in ("Linear", "LayerNorm") else {}
+        facts = {"outputs": _TENSORS, "source": "net.py:7", "attributes": {"bias": "False"}} | more
+        nodes.append(Node(f"m:{name}", "module", name, parent, type, parameters=weights, **facts))
+        edges.extend([Edge(feed, f"m:{name}")] if feed else [])
+        return f"m:{name}"
+
+    root = module("", None, "Net")
+    stream = module("embed", root, "Linear", "x")
+    stack = module("blocks", root, "ModuleList", outputs=())
+    for index in range(blocks):
+        block, last = module(f"blocks.{index}", stack, "Block", series="m:blocks.0"), stream
+        for name, type in LAYERS.items():
+            last = module(f"blocks.{index}.{name}", block, type, last)
+        nodes.append(Node(f"add{index}", "op", "add", block, outputs=_TENSORS))
+        edges += [Edge(stream, f"add{index}"), Edge(last, f"add{index}")]
+        stream = f"add{index}"
+    edges.append(Edge(module("head", root, "Linear", stream), "y"))
+    nodes.append(Node("y", "output", "output", None, inputs=_TENSORS))
+    module("spare", root, "Linear", ran=False, outputs=())
+    return Graph(tuple(nodes), tuple(edges))
+
+
+def keys_of(graph):
+    ran = [node for node in graph.nodes if node.kind == "module" and node.outputs]
+    keys = [Key(node.name, kind) for node in ran for kind in ("activation", "gradient")]
+    weights = [name for node in ran for name in node.parameters]
+    return (*keys, *(Key(name, kind) for name in weights for kind in ("weight", "weight_grad", "update")))
+
+
+def sample(step, keys, noisy=False):
+    """Without noise, an RMS is its kind's size times 1 + step / 100. With it, nothing compresses."""
+    random, rows = np.random.default_rng(step), len(keys)
+    sizes = {"activation": 1.0, "gradient": 1e-4, "weight": 0.5, "weight_grad": 1e-2, "update": 5e-4}
+    rms = np.array([sizes[key.kind] for key in keys]) * (1 + step / 100)
+    activation = np.array([key.kind == "activation" for key in keys])
+    columns = {name: np.zeros(rows, object if kind is bytes else kind) for name, kind in COLUMNS.items()}
+    for name, factor in {"rms": 1, "mean": 0.6, "std": 0.8, "min": -2, "max": 4}.items():
+        columns[name] = rms * factor * (random.lognormal(0, 0.3, rows) if noisy else 1)
+    hist = np.zeros((rows, HIST_BINS), np.uint8)
+    hist[:, [1, -1]] = 51, 204
+    if noisy:
+        hist[:, :10], hist[:, -10:] = random.integers(0, 24, (2, rows, 10))
+    columns["hist"][:], columns["fired"][:] = [row.tobytes() for row in hist], None
+    columns["numel"][:], columns["hist_top"][:], columns["saturated_frac"][:] = 256, 2, np.nan
+    columns["order"][:] = np.where(activation, np.arange(rows), rows - np.arange(rows))
+    columns["seconds"][:] = np.where(activation, random.lognormal(-7, 0.3, rows) if noisy else 2**-10, np.nan)
+    columns["dead_frac"][:] = np.where(activation, 0, np.nan)
+    return Sample(step, keys, columns)
+
+
+def tables(samples):
+    steps = [Step(each.step, 0.0, True, grad_norm=1.0 + each.step) for each in samples]
+    return stats_table(samples), steps_table(steps)
+
+
+def recording(blocks=6, steps=range(0, 100, 10), values=None, noisy=False, **summary):
+    """`values` maps (step, name, kind) to the columns that differ from the usual."""
+    graph = residual_graph(blocks)
+    keys = keys_of(graph)
+    samples = {step: sample(step, keys, noisy) for step in steps}
+    for (step, *key), columns in (values or {}).items():
+        for name, value in columns.items():
+            samples[step].columns[name][keys.index(Key(*key))] = value
+    stats, steps = (table.to_pandas() for table in tables(list(samples.values())))
+    return Recording(stats=stats, steps=steps, graph=graph, **summary)
+
+
+def sick():
+    """SICK dies at step 50. The head's gradient has a NaN at step 80. Some values lie outside float32."""
+    dead = {(step, SICK, "activation"): {"rms": 0, "dead_frac": 1} for step in range(50, 100, 10)}
+    extreme = {
+        (80, "head", "gradient"): {"nan": 3, "inf": 1},
+        (0, "embed", "activation"): {"mean": 1e-300, "min": -1e300, "numel": 30_000_000_001},
+    }
+    findings = [
+        Finding(
+            "dead_units",
+            "warning",
+            SICK,
+            50,
+            90,
+            (SICK,),
+            "No unit fires.",
+            {"share": 1.0},
+            "Lower it.",
+            id=1,
+        ),
+        Finding(
+            "spike", "warning", "head", 80, 80, (), "A jump.", {"norm": float("inf")}, resolved=True, id=2
+        ),
+    ]
+    notes = [Note("disk", "No space left on device", 20, 30, fault=True)]
+    return recording(values=dead | extreme, findings=findings, notes=notes)
+
+
+def renamed(original, old, new):
+    """With one module under another name."""
+    nodes = tuple(replace(node, name=new) if node.name == old else node for node in original.graph.nodes)
+    findings = [replace(each, name=new) if each.name == old else each for each in original.findings]
+    stats = original.stats.replace({"name": {old: new}})
+    return replace(original, graph=replace(original.graph, nodes=nodes), findings=findings, stats=stats)
+
+
+def payload(html):
+    return re.search(r'id="payload" type="text/plain">([^<]*)<', html)[1]
+
+
+def unpacked(text):
+    return zlib.decompress(base64.b64decode(text))
+
+
+def fixture():
+    return payload(page(sick(), baseline=recording(steps=range(0, 70, 10))))
+
+
+if __name__ == "__main__":
+    FIXTURE.write_text(fixture())
