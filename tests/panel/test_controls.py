@@ -156,7 +156,7 @@ def test_each_metric_has_its_own_bars_and_scale(show):
         "Dead share": "dead units0%100%",
         "Weight gradient": "weight gradient1e-30.1",
         "Update ratio": "update ÷ weight",
-        "Time": "forward seconds1e-51e-3",
+        "Time": "forward seconds1e-41e-2",
     }.items():
         page.get_by_label("What the bars show").select_option(label=metric)
         expect(page.locator(".legend")).to_contain_text(legend)

@@ -68,7 +68,7 @@ def test_going_back_supersedes_later_steps_and_new_layers_join():
     digest.add(*made_up.tables([made_up.sample(3, made_up.keys_of(large))]), [])
     run = header(digest.page(Summary(graph=large)))["runs"][0]
     assert run["frames"]["steps"] == run["trend"]["steps"] == [0, 1, 2, 3]
-    assert run["samples"] == 4
+    assert not run["thinned"]
     assert len(run["keys"]) == len(made_up.keys_of(large))
 
 

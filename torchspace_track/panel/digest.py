@@ -1,6 +1,7 @@
 """Reduces a run of any length to what one page can hold."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from html import escape
 from importlib.resources import files
@@ -34,7 +35,7 @@ class Digest:
     def __init__(self) -> None:
         self._keys: dict[Key, int] = {}
         self._frames, self._details, self._trend = Sheet(), Sheet(), Sheet()
-        self._samples = 0
+        self._thinned = False
 
     def add(self, stats: pa.Table, steps: pa.Table, findings: Sequence[Finding]) -> None:
         """Take in whole steps. They supersede any held from the first of them on."""
@@ -51,13 +52,12 @@ class Digest:
         return _page([self._run(summary)])
 
     def _run(self, summary: Summary) -> Run:
-        return Run(summary, list(self._keys), self._frames, self._details, self._trend, self._samples)
+        return Run(summary, list(self._keys), self._frames, self._details, self._trend, self._thinned)
 
     def _add_stats(self, stats: pa.Table, findings: Sequence[Finding]) -> None:
         steps, at_step = np.unique(_integers(stats, "step"), return_inverse=True)
         at_key = self._key_indices(stats)
         width = len(self._keys)
-        self._samples += len(steps)
 
         def spread(values: NDArray[Any]) -> Floats:
             cells = np.full((len(steps), width), np.nan)
@@ -69,6 +69,7 @@ class Digest:
         columns["peak"][:, [key.kind in ("weight", "weight_grad", "update") for key in self._keys]] = np.nan
         frames = _joined(self._frames, Sheet(steps, columns))
         self._frames = _thinned(frames, findings, min(max(FRAME_CELLS // width, 4), MAX_FRAMES))
+        self._thinned |= len(self._frames.steps) < len(frames.steps)
 
         # Details are chosen before they are read, since most never need to be.
         eligible = self._frames.take(np.isin(self._frames.steps, [*self._details.steps, *steps]))
@@ -146,7 +147,8 @@ def _shrunk(run: Run) -> Run:
     detailed = frames.take(np.isin(frames.steps, run.details.steps))
     wanted = _thinned(detailed, run.summary.findings, max(len(run.details.steps) // 2, 1)).steps
     details = run.details.take(np.isin(run.details.steps, wanted))
-    return Run(run.summary, run.keys, frames, details, run.trend, run.samples)
+    thinned = run.thinned or len(frames.steps) < len(run.frames.steps)
+    return replace(run, frames=frames, details=details, thinned=thinned)
 
 
 def _thinned(frames: Sheet, findings: Sequence[Finding], limit: int) -> Sheet:

@@ -45,7 +45,7 @@ class Run:
     frames: Sheet  # what the bars need, on the steps of the timeline
     details: Sheet  # the other statistics, on some of those steps
     trend: Sheet  # the model-wide check of every step, thinned; it has a single key
-    samples: int  # how many steps were sampled, before thinning
+    thinned: bool  # whether sampled steps were left out
 
     @property
     def verdict(self) -> str:
@@ -98,7 +98,7 @@ def _run(run: Run, arrays: bytearray) -> dict[str, Any]:
         "findingCount": len(summary.findings),
         "notes": [vars(note) for note in summary.notes],
         "overhead": summary.overhead,
-        "samples": run.samples,
+        "thinned": run.thinned,
         "keys": run.keys,
         "frames": _sheet(run.frames, arrays),
         "details": _sheet(run.details, arrays),

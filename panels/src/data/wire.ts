@@ -72,7 +72,8 @@ export interface Run<Sheet> {
   findingCount: number;
   notes: Note[];
   overhead: number | null;
-  samples: number;
+  /** Whether sampled steps were left out. */
+  thinned: boolean;
   keys: Key[];
   /** What the bars need, on the steps of the timeline. */
   frames: Sheet;

@@ -83,7 +83,7 @@ function Notes({ model }: { model: Model }) {
         </p>
       ))}
       <p class="aside colophon">
-        {kept < model.samples && `This page keeps ${count(kept)} of ${count(model.samples)} sampled steps. `}
+        {model.thinned && `This page keeps ${count(kept)} of the sampled steps; the tables hold them all. `}
         {model.overhead !== null && `Recording took ${percent(model.overhead)} of the training time.`}
       </p>
     </>
