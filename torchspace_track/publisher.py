@@ -2,12 +2,10 @@
 
 import gc
 import os
-import shlex
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,16 +15,16 @@ from typing import Any
 from . import trackers
 from .faults import Notes, logger
 from .publishing import exits, places, resuming
-from .publishing.outlet import Outlet
+from .publishing.outlet import DEFAULT_TIMEOUT, Outlet, timeout, wait_for
 from .publishing.scribe import Entry, Occasion, Scribe
 from .recording import layout, reader
 from .recording.lock import InUseError
 from .recording.result import Recording, Summary
 from .recording.samples import Sample, Step
+from .recording.tables import STATS, STEPS, to_frame
 from .trackers.base import Pulse
 from .trackers.pace import Pace
 
-DEFAULT_TIMEOUT = 30.0
 # In rows of `stats`, of about 250 bytes. Steps are written early past the first, and lost past the second.
 EAGER_ROWS, MAX_ROWS = 20_000, 1_000_000
 
@@ -54,11 +52,7 @@ class Publisher:
         destinations = trackers.resolve(run, slug)
         chosen = places.chosen_folder(destinations, dir)
         self._temporary = destinations.silent and chosen is None
-        base = (
-            places.temporary_folder(self)
-            if self._temporary
-            else chosen or places.default_folder(destinations)
-        )
+        base = chosen or (places.temporary_folder(self) if self._temporary else places.default(destinations))
         self._claims = {str(base / slug), *(f"{it.address} {slug}" for it in destinations.trackers)}
         self._make_room(own_folder=base / slug if chosen else None)
 
@@ -77,7 +71,7 @@ class Publisher:
         for tracker in destinations.trackers:
             tracker.resume(self._summary.findings)
 
-        self._scribe = Scribe(self._journal, self.previous, notes, tracked=bool(destinations.trackers))
+        self._scribe = Scribe(self._journal, self.previous, notes, destinations.trackers)
         self._outlets = [Outlet(tracker, notes, self._run_ends) for tracker in destinations.trackers]
         self._pulsing = Pace(0, 1 / 30, 30)
         self._entries: deque[Entry] = deque()
@@ -139,10 +133,14 @@ class Publisher:
             self._ask(Occasion.WRITE, time.monotonic() + self._timeout)
         elif self._pid == os.getpid():
             self._written.wait(self._timeout)
-        stored = reader.read_folder(self.folder, reader.ALL)
         summary = self._scribe.complete(self._summary)
+        if not self.folder.is_dir():  # taken away; the findings and notes are still known
+            stats, steps = to_frame(STATS.empty_table()), to_frame(STEPS.empty_table())
+            return Recording(**vars(summary), stats=stats, steps=steps)
+        stored = reader.read_folder(self.folder, reader.ALL)
         damage = [note for note in stored.notes if layout.is_ours(note.subject) and note not in summary.notes]
-        return replace(stored, **(vars(summary) | {"notes": summary.notes + damage}))
+        summary = replace(summary, notes=summary.notes + damage)
+        return Recording(**vars(summary), stats=stored.stats, steps=stored.steps)
 
     @property
     def _open(self) -> bool:
@@ -180,25 +178,7 @@ class Publisher:
     def _flush(self, outlets: list[Outlet]) -> None:
         deadline = time.monotonic() + self._timeout
         self._ask(Occasion.FLUSH, deadline)
-        self._deliver(outlets, deadline)
-
-    def _deliver(self, outlets: list[Outlet], deadline: float) -> None:
-        for outlet in outlets:
-            outlet.tracker.hurry.set()
-        for outlet in outlets:
-            arrived = outlet.wait(deadline)
-            outlet.tracker.hurry.clear()
-            if not arrived and (self._closed or outlet.ending):
-                logger.warning(
-                    "%s has not received everything. The whole recording is in %s. "
-                    "Upload the rest with: torchspace-track sync %s %s",
-                    *(
-                        outlet.tracker.label,
-                        self.folder,
-                        shlex.quote(str(self.folder)),
-                        outlet.tracker.address,
-                    ),
-                )
+        wait_for(outlets, deadline, self.folder)
 
     def _join(self) -> None:
         if self._pid != os.getpid() or threading.current_thread() is self._thread:
@@ -243,7 +223,7 @@ class Publisher:
                 done.set()
         self._journal.close()
         self._written.set()
-        self._guarded(partial(self._deliver, self._outlets, self._deadline))
+        self._guarded(partial(wait_for, self._outlets, self._deadline, self.folder))
         for outlet in self._outlets:
             outlet.stop()
         _live.remove(self)
@@ -259,7 +239,7 @@ class Publisher:
         if occasion is Occasion.TICK and not self._scribe.wants_steps(self._summary):
             return
         for outlet in self._outlets:
-            outlet.report_silence()
+            outlet.bulletins.report_silence()
         self._rows = 0
         entries = [self._entries.popleft() for _ in range(len(self._entries))]
         summary = self._summary
@@ -270,20 +250,9 @@ class Publisher:
                 outlet.post(bulletin)
 
 
-def timeout() -> float:
-    """How long `flush`, `close` and the end of the process wait for the trackers."""
-    text = os.environ.get("TORCHSPACE_TIMEOUT") or str(DEFAULT_TIMEOUT)
-    with suppress(ValueError):
-        if 0 <= float(text) < 1e6:
-            return float(text)
-    raise ValueError(f"TORCHSPACE_TIMEOUT must be a number of seconds, not {text!r}")
-
-
 def _close_all() -> None:
     """All start closing before any is waited for, so that the wait does not add up."""
-    publishers = [
-        publisher for publisher in _live if publisher._pid == os.getpid() and not publisher._exiting
-    ]
+    publishers = [it for it in _live if it._pid == os.getpid() and not it._exiting]
     for publisher in publishers:
         publisher._exiting = True
         with publisher._notes.guard("recording"):

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,12 +30,12 @@ def load(
     chosen = reader.selection(steps, names, kinds)
     place = _locate(source)
     if isinstance(place, Path):
-        return reader.read_folder(recording_folder(place, name), chosen)
+        return reader.read_folder(_named_folder(place, name), chosen)
     slug = _pick(place.slugs(), name, place.address)
     files = place.files(slug)
     with tempfile.TemporaryDirectory(prefix="torchspace-") as folder:
         needed = reader.needed(files, chosen)
-        with progress(f"Downloading {place.address}", sum(files[file] for file in needed)) as advance:
+        with _progress(f"Downloading {place.address}", sum(files[file] for file in needed)) as advance:
             for file in needed:
                 place.download(slug, file, Path(folder))
                 advance(files[file])
@@ -50,10 +50,13 @@ def sync(folder: str | os.PathLike[str], run: Any) -> int:
     from .publishing.syncing import upload
 
     root = _root(Path(folder).expanduser())
-    return upload([root / slug for slug in _slugs(root) or [_pick([], None, str(folder))]], run)
+    slugs = _slugs(root)
+    if not slugs:
+        raise _no_recording(str(folder))
+    return upload([root / slug for slug in slugs], run)
 
 
-def recording_folder(path: Path, name: str | None) -> Path:
+def _named_folder(path: Path, name: str | None) -> Path:
     root = _root(path)
     slugs = _slugs(root)
     if name and "" in slugs and (marker := reader.read_marker(root)) and marker.name == name:
@@ -62,7 +65,7 @@ def recording_folder(path: Path, name: str | None) -> Path:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Any]:
+def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function to report bytes with. The bar shows only in a terminal or a notebook."""
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
@@ -76,6 +79,8 @@ def progress(label: str, total: int) -> Iterator[Any]:
 
 
 def _locate(source: Any) -> Path | Store:
+    if type(source).__module__ == "wandb.apis.public.runs":
+        source = f"wandb://{source.entity}/{source.project}/{source.id}"
     if isinstance(source, str) and source.startswith("wandb:"):
         trackers.require("wandb")
         from .trackers.wandb_store import WandbStore
@@ -96,7 +101,7 @@ def _root(path: Path) -> Path:
         raise ValueError(f"{path} is not a recording: a recording is a folder, and this is a file")
     # A W&B run's folder and an MLflow run's artifacts both have it one level down.
     inner = path / "torchspace"
-    if not layout.listing(path) and inner.is_dir() and not inner.is_symlink() and _slugs(inner):
+    if inner.is_dir() and not inner.is_symlink() and _slugs(path) in ([], [inner.name]) and _slugs(inner):
         return inner
     return path
 
@@ -109,10 +114,14 @@ def _slugs(root: Path) -> list[str]:
 
 def _pick(slugs: list[str], name: str | None, where: str) -> str:
     if not slugs:
-        raise ValueError(f"{where} is not a recording: it has no {layout.MARKER}, which watch() writes")
+        raise _no_recording(where)
     if name is None and len(slugs) == 1:
         return slugs[0]
     if (slug := layout.slug(name or "")) in slugs:
         return slug
     problem = "holds several recordings" if name is None else f"has no recording named {name!r}"
     raise ValueError(f"{where} {problem}: choose a name from {', '.join(map(repr, slugs))}")
+
+
+def _no_recording(where: str) -> ValueError:
+    return ValueError(f"{where} is not a recording: it has no {layout.MARKER}, which watch() writes")

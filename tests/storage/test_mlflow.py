@@ -206,13 +206,14 @@ def test_sync_uploads_what_is_missing_from_a_moved_folder(mlflow_sqlite):
     assert curve(run) == whole_curve(8)
     assert data(run).tags["torchspace.health"] == "warning"
 
-    unfinished.train(2).close()
+    unfinished.train(2).find(finding(9, severity="error")).close()
     sync("here", run)
     panel = text(run, "torchspace.html")
     sync("moved", run)  # now out of date
     assert steps_in(load(run)) == list(range(10))
     assert curve(run) == whole_curve(10)
     assert text(run, "torchspace.html") == panel
+    assert (len(load(run).findings), len(load("moved").findings)) == (2, 1)
     with pytest.raises(ValueError, match="needs a tracker's run"):
         sync("moved", "elsewhere")
 
@@ -251,12 +252,12 @@ def test_at_exit_it_arrives_while_thread_pools_still_work(mlflow_sqlite, child):
 def test_uploads_catch_up_after_the_server_was_killed(mlflow_server, forgiving, warnings, monkeypatch):
     monkeypatch.setenv("TORCHSPACE_TIMEOUT", "60")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "100")  # a call is still asleep when it is back
-    monkeypatch.setattr("torchspace_track.trackers.courier.SILENCE_SECONDS", 1)
+    monkeypatch.setattr("torchspace_track.trackers.mlflow.UNREACHABLE_SECONDS", 1)
     run = MlflowClient().create_run("0")
     feed = Feed(run).train(20).flush()
     mlflow_server.stop()
     feed.train(20).find(finding(30))
-    until(lambda: feed.train(1) and time.sleep(0.5) or warnings())
+    until(lambda: (feed.train(1) and time.sleep(0.5)) or warnings())
     late = Feed(run, name="late").train(2)
     mlflow_server.start()
     feed.train(20).close()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -113,11 +114,11 @@ def test_several_models_and_runs_stay_apart(wandb_offline):
 
 
 def test_an_offline_run_resumes_on_the_same_machine(wandb_offline):
-    for folder in ("a", "b"):
+    for _ in range(3):
         with wandb.init(id="same", resume="allow") as run:
             Feed(run).train(3)
-        shutil.move(folder_of(run), folder)
-    assert steps_in(load("b")) == list(range(6))
+        time.sleep(1)  # W&B names its folders by the second
+    assert steps_in(load(shutil.move(folder_of(run), "moved"))) == list(range(9))
 
 
 def test_disabled_and_finished_runs_raise_nothing(wandb_offline, forgiving, warnings, tmp_path):
@@ -176,6 +177,7 @@ def test_online_it_arrives_during_the_run_and_resumes_on_a_new_machine(wandb_moc
 
     recording = load(address(run))
     assert recording.stats.groupby("step")["mean"].max().tolist() == [0] * 6 + [1] * 3
+    assert steps_in(load(wandb.Api().run(f"me/proj/{run.id}"))) == list(range(9))
     assert steps_in(load(address(run), steps=[7], kinds="weight")) == [7]
     assert len(wandb_mock.alerts()) == 1
     assert wandb_mock.history(run.id)[-1]["torchspace/step"] == 8
@@ -238,7 +240,8 @@ def test_one_run_can_end_before_the_other(wandb_offline, mlflow_sqlite):
         with wandb.init() as run:
             feed = Feed(None).train(3)
         feed.train(3)
-    assert (len(load(run).steps), len(load(other).steps)) == (3, 6)
+    assert records(folder_of(run)).summary["torchspace/step"] == 2
+    assert len(load(other).steps) == 6
 
 
 def test_sync_uploads_a_moved_offline_run_once(wandb_mock):
@@ -261,7 +264,7 @@ def test_sync_uploads_a_moved_offline_run_once(wandb_mock):
 def test_addresses_that_lead_nowhere(wandb_mock):
     with pytest.raises(ValueError, match="wandb://entity/project/"):
         load("wandb://me/abc")
-    with pytest.raises(ValueError, match="W&B.*nothing"):
+    with pytest.raises(OSError, match=r"W&B.*nothing"):
         load("wandb://me/proj/nothing")
     with wandb.init() as run:
         pass

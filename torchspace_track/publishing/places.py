@@ -9,7 +9,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from ..faults import Notes
+from ..faults import Notes, logger
 from ..recording.journal import Journal
 from ..trackers import Destinations
 
@@ -28,16 +28,18 @@ def chosen_folder(destinations: Destinations, dir: Any) -> Path | None:
     return next(iter(named), None)
 
 
-def default_folder(destinations: Destinations) -> Path:
+def default(destinations: Destinations) -> Path:
     if destinations.trackers:
         return destinations.trackers[0].home.resolve()
-    return Path("torchspace", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}").resolve()
+    folder = Path("torchspace", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}").resolve()
+    logger.info("no tracker run is active, so the recording goes to %s", folder)
+    return folder
 
 
 def temporary_folder(owner: object) -> Path:
     """A folder that goes when `owner` does."""
     folder, pid = Path(tempfile.mkdtemp(prefix="torchspace-")), os.getpid()
-    weakref.finalize(owner, lambda: os.getpid() == pid and shutil.rmtree(folder, ignore_errors=True))
+    weakref.finalize(owner, lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == pid else None)
     return folder
 
 

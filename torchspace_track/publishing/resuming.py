@@ -27,6 +27,11 @@ def download_missing(store: Store, slug: str, have: layout.Listing, into: Path) 
 
 def restore(tracker: Tracker, folder: Path, notes: Notes) -> None:
     """Fetch the files that the run has and the folder lacks, for as long as the tracker keeps answering."""
+    if tracker.earlier_folder:
+        with notes.guard("recording"):
+            source = tracker.earlier_folder / tracker.slug
+            for file in layout.listing(source).keys() - layout.listing(folder).keys():
+                writer.mirror(source / file, folder / file)
     have, progress = layout.listing(folder), SimpleQueue[str | Exception | None]()
     inbox = Path(tempfile.mkdtemp(prefix="torchspace-"))
     finished = threading.Event()

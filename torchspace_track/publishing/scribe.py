@@ -12,7 +12,7 @@ from ..recording.journal import Journal
 from ..recording.result import Summary
 from ..recording.samples import Sample, Step
 from ..recording.tables import stats_table, steps_table
-from ..trackers.base import Bulletin, Pulse
+from ..trackers.base import Bulletin, Pulse, Tracker
 from ..trackers.pace import Pace
 from ..trackers.signals import MAX_NOTIFICATIONS
 from .resuming import architecture_change
@@ -28,8 +28,10 @@ class Occasion(IntEnum):
 
 
 class Scribe:
-    def __init__(self, journal: Journal, previous: Summary | None, notes: Notes, *, tracked: bool) -> None:
-        self._journal, self._notes, self._tracked = journal, notes, tracked
+    def __init__(
+        self, journal: Journal, previous: Summary | None, notes: Notes, trackers: list[Tracker]
+    ) -> None:
+        self._journal, self._notes, self._tracked = journal, notes, bool(trackers)
         self._previous = previous or Summary()
         self._compared = not self._previous.graph.nodes
         self._digest: Digest | None = None
@@ -38,10 +40,11 @@ class Scribe:
         self._published: tuple[Step | None, Summary] | None = None
         self._unsealed = True  # a killed watcher may have left recent parts
         self._alarm = (0, 0)
-        # A step is on disk within 10 s. In a week, the panel is made about 1,000 times and 110 parts last.
+        # A step is on disk within 10 s.
         self._writing = Pace(3, 1 / 4, 10, first=3)
         self._publishing = Pace(20, 1 / 5, 600, first=3)
-        self._sealing = Pace(20, 1 / 4, 7200, first=3)
+        longest = max([tracker.part_seconds for tracker in trackers] or [Tracker.part_seconds])
+        self._sealing = Pace(20, 1 / 4, longest, first=3)
 
     def wants_steps(self, summary: Summary) -> bool:
         return self._writing.due() or self._publishing.due() or _alarm(summary) > self._alarm
@@ -94,12 +97,16 @@ class Scribe:
         if occasion < Occasion.FLUSH and not sealing and self._published == (self._step, summary):
             return None
         self._published = (self._step, summary)
+        files: layout.Listing = {}
+        with self._notes.guard("recording"):
+            files = layout.lasting(layout.listing(self._journal.folder))
         return Bulletin(
             self._journal.folder,
+            files,
             self._journal.session,
             summary,
             self._panel(summary),
-            self._step and Pulse(self._step, self._sample, summary.findings),
+            Pulse(self._step, self._sample, summary.findings) if self._step else None,
             stats_table([self._sample] if self._sample else []),
             requested=occasion is Occasion.FLUSH,
             final=occasion is Occasion.END,

@@ -39,8 +39,14 @@ def _upload(folder: Path, copy: Path, tracker: Tracker) -> int:
     writer.seal(copy)
     files, store = layout.listing(copy), tracker.store()
     remote = store.files(tracker.slug) if store else {}
+    if _reach(remote) > _reach(files):  # the run has gone further than this folder, and knows better
+        files = {
+            file: size for file, size in files.items() if not (file.endswith(".json") and file in remote)
+        }
     missing = sum(remote.get(file) != size for file, size in layout.lasting(files).items())
     if store:
+        for file in (remote.keys() - files.keys()) & layout.listing(copy).keys():
+            (copy / file).unlink()  # a hard link to the user's file
         list(download_missing(store, tracker.slug, files, copy))
     if missing or not tracker.repeats_itself:
         bulletin = _bulletin(copy)
@@ -49,6 +55,10 @@ def _upload(folder: Path, copy: Path, tracker: Tracker) -> int:
             tracker.pulse(bulletin.pulse)
         tracker.send(bulletin)
     return missing
+
+
+def _reach(files: layout.Listing) -> tuple[int, int]:
+    return max(((part.session, part.last) for part in layout.parts(files)), default=(0, -1))
 
 
 def _bulletin(folder: Path) -> Bulletin:
@@ -64,7 +74,7 @@ def _bulletin(folder: Path) -> Bulletin:
     if steps is not None:
         last = Recording(stats=latest.to_pandas(), steps=steps.slice(len(steps) - 1).to_pandas())
         pulse = Pulse(*next(replay(last)), summary.findings)
-    return Bulletin(folder, session, summary, digest.page(summary), pulse, latest, final=True)
+    return Bulletin(folder, files, session, summary, digest.page(summary), pulse, latest, final=True)
 
 
 @contextmanager

@@ -26,8 +26,12 @@ Listing = dict[str, int]  # file name -> bytes
 
 
 @dataclass(frozen=True)
-class Marker:
+class Version:
     format: int
+
+
+@dataclass(frozen=True)
+class Marker(Version):
     name: str = ""
 
 
@@ -73,12 +77,14 @@ def sessions(files: Iterable[str]) -> list[int]:
 
 def listing(folder: Path) -> Listing:
     """The recording's files. Links are not among them."""
-    files = {}
-    for entry in list(os.scandir(folder)):
-        if is_ours(entry.name) and entry.is_file(follow_symlinks=False):
-            with suppress(FileNotFoundError):  # merged meanwhile
-                files[entry.name] = entry.stat().st_size
-    return files
+    while True:
+        with os.scandir(folder) as entries:
+            ours = [
+                entry for entry in entries if is_ours(entry.name) and entry.is_file(follow_symlinks=False)
+            ]
+        # If some were merged meanwhile, the merged part is not in this list either.
+        with suppress(FileNotFoundError):
+            return {entry.name: entry.stat().st_size for entry in ours}
 
 
 def lasting(files: Listing) -> Listing:

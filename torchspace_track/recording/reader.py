@@ -1,8 +1,6 @@
 """Reads a recording's files, wherever they are kept."""
 
-import logging
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -14,13 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ..faults import logger
 from . import documents, layout
 from .findings import Finding, Note
 from .graph import Graph
 from .layout import Listing, Part
 from .result import Recording, Summary
 from .samples import Kind
-from .tables import STATS, STEPS
+from .tables import STATS, STEPS, to_frame
 
 T = TypeVar("T")
 
@@ -63,6 +62,8 @@ def selection(steps: Any = None, names: Any = None, kinds: Any = None) -> Select
     names, kinds = (
         None if it is None else (it,) if isinstance(it, str) else tuple(it) for it in (names, kinds)
     )
+    if not all(isinstance(name, str) for name in names or ()):
+        raise TypeError(f"names must be module or parameter names, or glob patterns, not {names!r}")
     for kind in kinds or ():
         if kind not in get_args(Kind):
             raise ValueError(f"unknown kind {kind!r}: choose from {', '.join(get_args(Kind))}")
@@ -72,34 +73,37 @@ def selection(steps: Any = None, names: Any = None, kinds: Any = None) -> Select
 def needed(files: Listing, chosen: Selection) -> list[str]:
     """The files that `read` opens."""
     tables = [part.file(table) for part, _ in _history(files, chosen) for table in layout.TABLES]
-    latest = [file for kind in ("summary", "graph") for file in _documents(files, kind)[:1]]
+    latest = [file for kind in ("summary", "graph") for file in _documents(files, kind)[:2]]
     return [file for file in (layout.MARKER, *latest, *tables) if file in files]
 
 
 def read_marker(folder: Path) -> layout.Marker | None:
     """None if it is absent or damaged."""
     try:
-        marker = _read_document(folder / layout.MARKER, layout.Marker)
+        # The version alone at first, since a newer format may have changed the rest.
+        version = _read_document(folder / layout.MARKER, layout.Version).format
+        if version <= layout.FORMAT:
+            return _read_document(folder / layout.MARKER, layout.Marker)
     except _DAMAGE:
         return None
-    if marker.format > layout.FORMAT:
-        raise ValueError(
-            f"this recording has format {marker.format}, and this version reads up to {layout.FORMAT}: "
-            "upgrade with `pip install --upgrade torchspace-track`"
-        )
-    return marker
+    raise ValueError(
+        f"this recording has format {version}, and this version reads up to {layout.FORMAT}: "
+        "upgrade with `pip install --upgrade torchspace-track`"
+    )
 
 
 def read_summary(folder: Path, files: Listing) -> Summary:
     marker = read_marker(folder)
-    damage = [] if marker else [_damaged(layout.MARKER, ValueError("absent, or not valid"), range(1))]
+    damage = (
+        [] if marker else [_damaged(folder / layout.MARKER, ValueError("absent, or not valid"), range(1))]
+    )
 
     def latest(kind: str, default: T) -> T:
-        for file in _documents(files, kind)[:1]:
+        for file in _documents(files, kind)[:2]:  # an earlier watcher's is better than none
             try:
                 return _read_document(folder / file, type(default))
             except _DAMAGE as error:
-                damage.append(_damaged(file, error, range(1)))
+                damage.append(_damaged(folder / file, error, range(1)))
         return default
 
     summary = latest("summary", Summary())
@@ -125,7 +129,7 @@ def read(folder: Path, files: Listing, chosen: Selection) -> Recording:
             for group in _intact_groups(folder, part, table, valid, wanted, damage.append):
                 kept.append(group)
                 _check_rows(table, rows := rows + len(group))
-        frames[table] = pa.concat_tables(kept).to_pandas()
+        frames[table] = to_frame(pa.concat_tables(kept))
     return Recording(**(vars(summary) | {"notes": summary.notes + damage}), **frames)
 
 
@@ -202,7 +206,7 @@ def _intact_groups(
     except _DAMAGE as error:
         if part.recent and isinstance(error, FileNotFoundError):
             raise
-        report(_damaged(file, error, valid))
+        report(_damaged(folder / file, error, valid))
 
 
 def _groups(path: Path, schema: pa.Schema, valid: range, chosen: Selection) -> Iterator[pa.Table]:
@@ -243,9 +247,9 @@ def _filter(rows: pa.Table, valid: range, chosen: Selection) -> pa.Table:
     return rows if keep.all() else rows.filter(keep)
 
 
-def _damaged(file: str, error: Exception, steps: range) -> Note:
-    # Arrow's message for a system error quotes the whole path.
-    detail = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
+def _damaged(path: Path, error: Exception, steps: range) -> Note:
+    # Notes are shared, and Arrow's messages quote the whole path.
+    detail = str(error).replace(str(path), path.name)
     reason = f"is damaged and was left out ({detail!r:.200})"
-    logging.getLogger("torchspace_track").warning("%s %s", file, reason)
-    return Note(file, reason, steps[0], steps[-1], fault=True)
+    logger.warning("%s %s", path.name, reason)
+    return Note(path.name, reason, steps[0], steps[-1], fault=True)

@@ -57,6 +57,12 @@ def steps_table(steps: Sequence[Step]) -> pa.Table:
     return pa.table(columns, schema=STEPS)
 
 
+def to_frame(table: pa.Table) -> pd.DataFrame:
+    """On this thread alone, to take no cores from training."""
+    frame: pd.DataFrame = table.to_pandas(use_threads=False)
+    return frame
+
+
 def replay(recording: Recording) -> Iterator[tuple[Step, Sample | None]]:
     """The steps of a recording, as capture handed them over."""
     stats = recording.stats

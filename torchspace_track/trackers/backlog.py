@@ -1,49 +1,50 @@
 """Reads from the folder the points that a tracker's curves still lack."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import pyarrow as pa
 
 from ..recording import layout, reader
+from ..recording.layout import Part
 from ..recording.result import Recording
-from ..recording.tables import STATS, replay
+from ..recording.tables import STATS, replay, to_frame
 from .base import Bulletin, Pulse
 
 Position = tuple[int, int]  # session, step
 
 
-def pulses(bulletin: Bulletin, after: Position) -> Iterator[tuple[Position, Pulse]]:
-    """The steps between `after` and the bulletin's own that get a point, with the findings up to each."""
-    if bulletin.pulse is None:
-        return
-    folder, findings = bulletin.folder, bulletin.summary.findings
-    until = (bulletin.session, bulletin.pulse.step.step)
-    eventful, last = {finding.step for finding in findings}, (after[0], _bucket(after[1]))
-    for part, valid in layout.history(layout.listing(folder)):
-        start = max(valid.start, after[1] + 1) if part.session == after[0] else valid.start
-        stop = min(valid.stop, until[1]) if part.session == until[0] else valid.stop
-        if not (after[0] <= part.session <= until[0] and start < stop):
-            continue
-        for steps in reader.groups(folder, part, "steps", range(start, stop)):
-            rows = []
-            for row, (step, sampled) in enumerate(
-                zip(*steps.select(["step", "sampled"]).to_pydict().values(), strict=True)
-            ):
-                if step in eventful or (sampled and (part.session, _bucket(step)) != last):
-                    rows.append(row)
-                    last = (part.session, _bucket(step))
-            if not rows:
-                continue
-            chosen = steps.take(rows)
-            selection = reader.Selection(tuple(chosen["step"].to_pylist()))
-            stats = pa.concat_tables(
-                [STATS.empty_table(), *reader.groups(folder, part, "stats", valid, selection)]
-            )
-            for step, sample in replay(Recording(stats=stats.to_pandas(), steps=chosen.to_pandas())):
-                yield (
-                    (part.session, step.step),
-                    Pulse(step, sample, [it for it in findings if it.step <= step.step]),
-                )
+def pulses(bulletin: Bulletin, after: Position, until: Position) -> Iterator[tuple[Position, Pulse]]:
+    """The steps between two positions that get a point, each with the findings up to then."""
+    while bulletin.folder.is_dir():
+        history = layout.history(layout.listing(bulletin.folder))
+        with suppress(FileNotFoundError):  # recent parts were merged meanwhile: go on in the merged one
+            for part, valid in history:
+                start = max(valid.start, after[1] + 1) if part.session == after[0] else valid.start
+                stop = min(valid.stop, until[1]) if part.session == until[0] else valid.stop
+                if after[0] <= part.session <= until[0] and start < stop:
+                    previous = after[1] if part.session == after[0] else -1
+                    for pulse in _pulses(bulletin, part, range(start, stop), previous):
+                        after = (part.session, pulse.step.step)
+                        yield after, pulse
+            return
+
+
+def _pulses(bulletin: Bulletin, part: Part, valid: range, previous: int) -> Iterator[Pulse]:
+    findings = bulletin.summary.findings
+    eventful = {finding.step for finding in findings}
+    for steps in reader.groups(bulletin.folder, part, "steps", valid):
+        rows = {}
+        for row, (step, sampled) in enumerate(
+            zip(steps["step"].to_pylist(), steps["sampled"].to_pylist(), strict=True)
+        ):
+            if step in eventful or (sampled and _bucket(step) != _bucket(previous)):
+                rows[step], previous = row, step
+        if rows:
+            groups = reader.groups(bulletin.folder, part, "stats", valid, reader.Selection(tuple(rows)))
+            stats, chosen = pa.concat_tables([STATS.empty_table(), *groups]), steps.take(list(rows.values()))
+            for step, sample in replay(Recording(stats=to_frame(stats), steps=to_frame(chosen))):
+                yield Pulse(step, sample, [finding for finding in findings if finding.step <= step.step])
 
 
 def _bucket(step: int) -> int:

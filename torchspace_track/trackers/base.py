@@ -36,6 +36,7 @@ class Bulletin:
     """The whole state of a recording, so that a tracker that missed some needs only the newest."""
 
     folder: Path
+    files: Listing  # those that trackers get
     session: int
     summary: Summary
     panel: str  # HTML; empty if it could not be made
@@ -67,6 +68,8 @@ class Tracker(ABC):
     address: str
     home: Path  # where the run's recordings are kept when the user names no folder
     resumed: bool  # whether the run is likely to hold a recording already
+    earlier_folder: Path | None = None  # the `home` of an earlier part of the run, on this machine
+    part_seconds = 1800  # the longest time between two Parquet parts
     wants_pulse = False
     repeats_itself = False  # whether a second tracker object would log the same bulletin again
 
@@ -74,6 +77,7 @@ class Tracker(ABC):
         self.slug = slug
         self.prefix = f"torchspace/{slug}" if slug else "torchspace"
         self.hurry = Event()  # set while someone waits for a delivery
+        self.unreachable = False  # a call that should be quick has been waiting for long
         self.closing = False  # the last bulletin is on its way
         self.abandoned = False  # and nobody waits for it any more
 

@@ -35,20 +35,22 @@ class Courier(Generic[T]):
             self._message, self._posted = message, self._posted + 1
             self._changed.notify_all()
 
-    def wait(self, deadline: float) -> bool:
-        """Whether all that was posted has arrived by `deadline`, a `time.monotonic()`."""
+    def wait(self, seconds: float) -> bool:
+        """Whether all that was posted has been delivered or refused in that time."""
         with self._changed:
             posted = self._posted
             self._changed.notify_all()
-            settled = self._changed.wait_for(lambda: self._settled >= posted, deadline - time.monotonic())
+            settled = self._changed.wait_for(lambda: self._settled >= posted, seconds)
         if strict() and self.error:
             raise self.error
-        return settled and self.error is None
+        return settled
+
+    def in_trouble(self) -> bool:
+        return self._silent() or (self.error is not None and self._busy_since is None)
 
     def report_silence(self) -> None:
-        since = self._busy_since
-        if since is not None and pace.now() - since > SILENCE_SECONDS:
-            self._report(f"no answer for {SILENCE_SECONDS} s")
+        if self._silent():
+            self._report("it does not answer")
 
     def stop(self) -> None:
         """End the thread after one more attempt at what is undelivered."""
@@ -88,6 +90,10 @@ class Courier(Generic[T]):
         finally:
             self._busy_since = None
         return None
+
+    def _silent(self) -> bool:
+        since = self._busy_since
+        return self._tracker.unreachable or (since is not None and pace.now() - since > SILENCE_SECONDS)
 
     def _report(self, cause: str) -> None:
         reason = f"uploads are held up, while training and the local recording go on ({cause})"

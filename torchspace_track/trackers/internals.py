@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 Callback = Callable[[], None]
 
@@ -48,20 +48,20 @@ def before_mlflow_ends(run_id: str, callback: Callback) -> Callback:
     """Wraps `MlflowClient.set_terminated`, through which every run ends, for as long as one is watched."""
     from mlflow import MlflowClient
 
-    entry = (run_id, callback)
+    entry, client = (run_id, callback), cast(Any, MlflowClient)
     with _mlflow_lock:
         _mlflow_callbacks.append(entry)
-        if not hasattr(MlflowClient.set_terminated, "torchspace_original"):
-            MlflowClient.set_terminated = _announcing(MlflowClient.set_terminated)  # type: ignore[method-assign]
+        if not hasattr(client.set_terminated, "torchspace_wrapper"):
+            client.set_terminated = _announcing(client.set_terminated)
 
     def remove() -> None:
         with _mlflow_lock:
             if entry in _mlflow_callbacks:
                 _mlflow_callbacks.remove(entry)
-            original = getattr(MlflowClient.set_terminated, "torchspace_original", None)
-            if original and original is getattr(MlflowClient.set_terminated, "__wrapped__", None):
-                if not _mlflow_callbacks:
-                    MlflowClient.set_terminated = original  # type: ignore[method-assign]
+            # If another library has wrapped ours since, ours stays, and does nothing.
+            outermost = client.set_terminated
+            if not _mlflow_callbacks and getattr(outermost, "torchspace_wrapper", None) is outermost:
+                client.set_terminated = outermost.__wrapped__
 
     return remove
 
@@ -77,5 +77,5 @@ def _announcing(original: Any) -> Any:
             result = original(client, run_id, *args, **kwargs)
         return result
 
-    set_terminated.torchspace_original = original  # type: ignore[attr-defined]
+    set_terminated.torchspace_wrapper = set_terminated  # type: ignore[attr-defined]
     return set_terminated

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from ..recording import layout
-from ..recording.findings import Finding, alerts, health
+from ..recording.findings import KINDS, Finding, alerts, health
 from ..recording.samples import Sample
 from .base import Pulse
 
-MAX_KINDS = 18  # with the other scalars, the panel and the tables: 30 keys
+MAX_OWN_KINDS = 5  # from users' rules. With ours, the other scalars, the panel and the tables: 30 keys
 MAX_NOTIFICATIONS = 10
 RESERVED_FOR_ERRORS = 2
 
@@ -37,8 +37,9 @@ def alert_key(kind: str) -> str:
 
 def alert_counts(findings: Iterable[Finding]) -> dict[str, int]:
     in_order = sorted(findings, key=lambda finding: (finding.id, finding.step))
-    counts = Counter(alert_key(finding.kind) for finding in in_order if finding.severity != "info")
-    return dict(list(counts.items())[:MAX_KINDS])
+    counts = Counter(finding.kind for finding in in_order if finding.severity != "info")
+    own = [kind for kind in counts if kind not in KINDS][:MAX_OWN_KINDS]
+    return {alert_key(kind): count for kind, count in counts.items() if kind in KINDS or kind in own}
 
 
 def run_health(address: str, slug: str, findings: Iterable[Finding]) -> int:

@@ -6,6 +6,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..recording.findings import Finding, alerts, verdict
+from ..recording.tables import to_frame
 from .signals import one_line
 
 _LATEST = ["step", "name", "kind", "call", "output", "numel", "nan", "inf"]
@@ -16,7 +17,7 @@ MAX_FINDINGS = 200
 
 def latest_frame(stats: pa.Table, limit: int | None = None) -> pd.DataFrame:
     """Past `limit` rows, the innermost layers are left out."""
-    frame: pd.DataFrame = stats.select(_LATEST).to_pandas(use_threads=False)
+    frame = to_frame(stats.select(_LATEST))
     if limit is not None and len(frame) > limit:
         frame = frame.loc[frame["name"].str.count(r"\.").nsmallest(limit).index.sort_values()]
     return frame
@@ -32,14 +33,13 @@ def alert_title(finding: Finding, model: str) -> str:
     kind = one_line(finding.kind.replace("_", " ").capitalize(), 24)
     where = ".".join(filter(None, (model, finding.name)))
     # The end of a long name is what tells it from its neighbours.
-    return f"{kind} in {one_line(where[::-1], 59 - len(kind))[::-1]}" if where else kind
+    return _inert(f"{kind} in {one_line(where[::-1], 59 - len(kind))[::-1]}" if where else kind)
 
 
 def alert_text(finding: Finding, model: str) -> str:
     where = " of ".join(one_line(name, 200) for name in (finding.name, model) if name) or "the model"
     lines = f"{finding.kind} in {where}, since step {finding.step}.", finding.message, finding.hint
-    # W&B passes the text on to Slack and e-mail, where <!channel> and <a href> would take effect.
-    return "\n".join(one_line(line, 1000) for line in lines if line).replace("<", "\u2039")
+    return _inert("\n".join(one_line(line, 1000) for line in lines if line))
 
 
 def description(current: str, slug: str, model: str, findings: list[Finding], link: str) -> str:
@@ -52,6 +52,11 @@ def description(current: str, slug: str, model: str, findings: list[Finding], li
     updated, found = re.subn(f"{begin}.*?{end}", lambda _: block, current, count=1, flags=re.DOTALL)
     # On top, since the UI folds the description after four lines.
     return updated if found else f"{block}\n\n{current}" if current else block
+
+
+def _inert(text: str) -> str:
+    """W&B passes alerts on to Slack and e-mail, where <!channel> or <a href> might take effect."""
+    return re.sub(r"<(?=[^\s\d=])", "\u2039", text)
 
 
 def _markdown(text: str, limit: int) -> str:

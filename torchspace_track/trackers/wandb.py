@@ -5,6 +5,7 @@ no `step=`), where a later value replaces an earlier one. So every scalar descri
 run's summary gets a copy, which reaches the server even if the user never closes the row.
 """
 
+import glob
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -26,6 +27,7 @@ MAX_REQUESTED_BYTES = 25_000_000  # of panels logged ahead of their schedule bec
 
 class WandbTracker(Tracker):
     label = "W&B"
+    part_seconds = 7200  # W&B advises fewer than 1,000 files in a run
     wants_pulse = repeats_itself = True
 
     def __init__(self, run: Any, slug: str) -> None:
@@ -33,9 +35,13 @@ class WandbTracker(Tracker):
         self._run, self._settings, self._id = run, run.settings, run.id
         self._folder = Path(self._settings.sync_dir).absolute()
         self.address = f"wandb://{run.entity or '<entity>'}/{run.project or '<project>'}/{run.id}"
-        self.resumed = bool(run.resumed)
-        # Beside the run's own folder, which is a new one each time that the run is resumed.
-        self.home = self._folder.parent / "torchspace" / layout.slug(run.project or "") / layout.slug(run.id)
+        self.resumed, self._offline = bool(run.resumed), self._settings.mode in ("offline", "dryrun")
+        self.home = self._folder / "torchspace"
+        # Each time that a run is resumed, W&B makes a new folder for it, named after the time.
+        pattern = f"*run-{'[0-9]' * 8}_{'[0-9]' * 6}-{glob.escape(run.id)}/torchspace"
+        earlier = {it for it in self._folder.parent.glob(pattern) if (it / slug).is_dir()} - {self.home}
+        if earlier and (self.resumed or self._offline):
+            self.earlier_folder = max(earlier, key=lambda path: path.parent.name.removeprefix("offline-"))
         self._notifier = signals.Notifier()
         self._defined: set[str] = set()
         self._logged: dict[str, float] = {}
@@ -50,7 +56,7 @@ class WandbTracker(Tracker):
         return WandbStore(self.address, self._settings) if self.resumed else None
 
     def source(self) -> Store | Path:
-        if self._settings.mode in ("offline", "dryrun") or (self._folder / "torchspace").is_dir():
+        if self._offline or self.home.is_dir():
             return self._folder
         return WandbStore(self.address, self._settings)
 
@@ -104,19 +110,18 @@ class WandbTracker(Tracker):
         self._run.summary.update(values)
 
     def _log_files(self, bulletin: Bulletin) -> Any:
-        """Each version lists the whole recording; W&B stores a file once. Returns the version, if there is one."""
-        # A copy in the run's own folder moves with it, and is what `load` and `sync` find there.
-        copy = self._folder / "torchspace" / self.slug
+        """A new version, if there is news. Each lists the whole recording; W&B stores a file once."""
+        copy = self.home / self.slug
         (copy / ".logged").mkdir(parents=True, exist_ok=True)
         artifact = wandb.Artifact(self._artifact_name, ARTIFACT_TYPE)
-        files, changed = layout.lasting(layout.listing(bulletin.folder)), []
-        for file, size in files.items():
-            stamp = (size, (bulletin.folder / file).stat().st_mtime_ns)
-            if file not in self._files or self._files[file][0] != stamp:
-                writer.mirror(bulletin.folder / file, copy / file)
-                changed.append((file, stamp))
-        if (bulletin.folder / layout.PANEL).exists():
-            writer.mirror(bulletin.folder / layout.PANEL, copy / layout.PANEL)
+        files = bulletin.files
+        stamps = {file: (size, (bulletin.folder / file).stat().st_mtime_ns) for file, size in files.items()}
+        changed = [(file, it) for file, it in stamps.items() if self._files.get(file, [None])[0] != it]
+        # The run's own folder is where `load` and `sync` look, also after it has moved.
+        if copy.resolve() != bulletin.folder:
+            for file in (*dict(changed), layout.PANEL):
+                if (bulletin.folder / file).exists():
+                    writer.mirror(bulletin.folder / file, copy / file)
         new_part = any(file.endswith(".parquet") for file, _ in changed)
         if not (new_part or self._version_due or (changed and (bulletin.final or bulletin.requested))):
             return None

@@ -46,10 +46,13 @@ class WandbStore(Store):
     def __init__(self, address: str, settings: Any = None) -> None:
         """`settings` are a run's own, whose server and key may differ from the global ones."""
         self.address, path = address, "/".join(parse(address))
-        api = (
-            wandb.Api({"base_url": settings.base_url}, api_key=settings.api_key) if settings else wandb.Api()
-        )
-        self._versions = [it for it in api.run(path).logged_artifacts() if it.type == ARTIFACT_TYPE]
+        with _explained():
+            api = (
+                wandb.Api({"base_url": settings.base_url}, api_key=settings.api_key)
+                if settings
+                else wandb.Api()
+            )
+            self._versions = [it for it in api.run(path).logged_artifacts() if it.type == ARTIFACT_TYPE]
         self._versions.sort(key=lambda artifact: int(artifact.version.removeprefix("v")), reverse=True)
         self._entries: dict[str, dict[str, Any]] = {}
 
@@ -61,17 +64,24 @@ class WandbStore(Store):
         """The newest version has everything, unless its watcher could not fetch what came before it."""
         entries: dict[str, Any] = {}
         for artifact in self._versions:
-            sessions = set(artifact.metadata.get("sessions", ()))
-            if artifact.metadata.get("slug") == slug and not (
-                entries and sessions <= {*layout.sessions(entries)}
-            ):
-                # An entry with a reference would be fetched from wherever it points.
-                found = artifact.manifest.entries.items()
-                entries = {
-                    it: artifact.get_entry(it) for it, e in found if layout.is_ours(it) and not e.ref
-                } | entries
+            known = entries and set(artifact.metadata.get("sessions", ())) <= set(layout.sessions(entries))
+            if artifact.metadata.get("slug") == slug and not known:
+                with _explained():
+                    for file, entry in artifact.manifest.entries.items():
+                        # A reference would be fetched from wherever it points.
+                        if layout.is_ours(file) and not entry.ref:
+                            entries.setdefault(file, artifact.get_entry(file))
         self._entries[slug] = entries
         return {file: entry.size or 0 for file, entry in entries.items()}
 
     def download(self, slug: str, file: str, folder: Path) -> None:
-        self._entries[slug][file].download(str(folder), skip_cache=True)
+        with _explained():
+            self._entries[slug][file].download(str(folder), skip_cache=True)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the SDK's errors have no common base
+        raise ConnectionError(f"W&B cannot be read: {' '.join(str(error).split())}") from error
