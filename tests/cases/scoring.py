@@ -4,7 +4,9 @@ import warnings
 from dataclasses import dataclass
 
 import torchspace_track
+from torchspace_track.diagnostics import Monitor
 from torchspace_track.recording.findings import alerts
+from torchspace_track.recording.tables import replay
 
 from .runs import Run
 
@@ -25,6 +27,22 @@ def record(run: Run, **options):
         warnings.simplefilter("ignore")  # torch objects to some of the faults
         run.train()
     return watcher.recording
+
+
+def judge_sparsely(recording):
+    """Judge an every=1 recording as if default sampling had been at its thinnest, whatever the machine.
+
+    Returns the findings, those that notified, and the number of samples taken.
+    """
+    monitor, notified, taken, burst_end = Monitor(None, None), [], 0, 16
+    for step, sample in replay(recording):
+        take = step.step < burst_end or step.step % 256 == 0 or monitor.curious
+        new = monitor.observe(step, sample if take else None, recording.graph)
+        if any(finding.kind in ("spike", "nonfinite") for finding in new):
+            burst_end = max(burst_end, step.step + 9)
+        notified += alerts(new)
+        taken += take
+    return monitor.findings, notified, taken
 
 
 def mark(run: Run, findings) -> Mark:

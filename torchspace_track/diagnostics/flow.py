@@ -100,14 +100,14 @@ def exploding_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
 def exploding_through_time(window: Window, rules: Rules) -> Iterator[Symptom]:
     """A fused RNN hides its time steps from hooks, but its weights sum the gradients of them all."""
     frame, lineup = window.frame, window.frame.lineup
-    if not lineup.is_fused.any() or not window.peak_gradient > 0:
+    if not lineup.fused or not window.peak_gradient > 0:
         return
     norms = np.nan_to_num(frame.weight_grads["rms"] * np.sqrt(frame.weight_grads["numel"]))
     total = float(np.linalg.norm(norms))
     unclipped = max((window.step.grad_norm or 0) / total, 1) if total else 1
     # With inputs of size 1, a weight's gradient is about sqrt(fan-in) times that of its output.
-    gains = np.where(lineup.is_fused, norms * unclipped / np.sqrt(lineup.fan_ins) / window.peak_gradient, 0)
-    worst = int(gains.argmax())
+    gains = norms * unclipped / np.sqrt(lineup.fan_ins) / window.peak_gradient
+    worst = max(lineup.fused, key=gains.__getitem__)
     name, gain = lineup.owners[worst], float(gains[worst]) / max(window.step.input_rms or 1, 1)
     if gain >= rules.exploding_gain:
         yield Symptom(
@@ -134,11 +134,12 @@ def asymmetry(window: Window, rules: Rules) -> Iterator[Symptom]:
     if len(frame.chain) < 3:
         return
     first, last = frame.chain[0], frame.chain[-1]
-    sizes = frame.activations["rms"][[first, last]] * np.sqrt(frame.activations["numel"][[first, last]])
-    if not sizes.min() > 0:
+    rms, numel = frame.activations["rms"], frame.activations["numel"]
+    if not (rms[first] > 0 and rms[last] > 0):
         return
-    forward, backward = float(sizes[1] / sizes[0]), float(frame.gradient_norms[0]) / frame.head_gradient
-    if abs(math.log(backward) - math.log(forward)) >= math.log(rules.asymmetry_ratio):
+    forward = float(rms[last] / rms[first]) * math.sqrt(numel[last] / numel[first])
+    backward = float(frame.gradient_norms[0]) / frame.head_gradient
+    if max(forward, backward) >= rules.asymmetry_ratio * min(forward, backward):
         names = frame.lineup.names[first], frame.lineup.names[last]
         yield Symptom(
             kind="asymmetry",

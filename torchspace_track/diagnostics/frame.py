@@ -1,7 +1,6 @@
 """A sample as arrays over its layers, in the order in which they return, and over its parameters."""
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +27,7 @@ class Lineup:
         inputs = []
         for row, (name, kind, call, output) in enumerate(sample.keys):
             if kind == "input":
-                inputs.append(row)
+                inputs += [] if integer[row] else [row]
             elif output == 0 and not integer[row]:
                 rows[kind][name, call] = row
 
@@ -42,6 +41,8 @@ class Lineup:
         for sort, found in rows.items():
             keys = self.calls if sort in ("activation", "gradient") else rows["weight"]
             self.rows[sort] = np.array([found.get(key, -1) for key in keys], np.intp)
+
+        self.missing = {kind: np.flatnonzero(found < 0) for kind, found in self.rows.items()}
 
         # The graph adds the layers whose weights are tied to another's. The root is no layer among others.
         owners, nodes = set(self.owners), anatomy.nodes
@@ -61,7 +62,7 @@ class Lineup:
 
         self.fan_ins = np.array([anatomy.fan_ins.get(name, np.nan) for name in self.parameters], float)
         self.is_bias = np.array([is_bias(name) for name in self.parameters], bool)
-        self.is_fused = np.array([name in anatomy.fused for name in self.owners], bool) & (self.fan_ins > 1)
+        self.fused = [at for at in where(self.fan_ins > 1) if self.owners[at] in anatomy.fused]
 
     @cached_property
     def call_counts(self) -> Counter[str]:
@@ -82,44 +83,36 @@ class Lineup:
 class Rows(dict[str, NDArray[Any]]):
     """The columns of some rows of a sample, gathered on first use. A missing row reads as NaN."""
 
-    def __init__(self, sample: Sample, rows: Indices) -> None:
-        self._sample, self._rows = sample, rows
+    def __init__(self, sample: Sample, lineup: Lineup, kind: str) -> None:
+        self._columns, self._rows, self._missing = sample.columns, lineup.rows[kind], lineup.missing[kind]
 
     def __missing__(self, column: str) -> NDArray[Any]:
-        values = self._sample.columns[column][self._rows]
-        if values.dtype.kind == "f":
-            values[self._rows < 0] = np.nan
-        self[column] = values
+        values = self[column] = self._columns[column][self._rows]
+        if len(self._missing) and values.dtype.kind == "f":
+            values[self._missing] = np.nan
         return values
 
 
-@dataclass
 class Frame:
-    sample: Sample
-    lineup: Lineup
+    def __init__(self, sample: Sample, lineup: Lineup) -> None:
+        self.step, self.lineup = sample.step, lineup
+        self.inputs = Rows(sample, lineup, "input")
+        self.activations = Rows(sample, lineup, "activation")
+        self.gradients = Rows(sample, lineup, "gradient")
+        self.weights = Rows(sample, lineup, "weight")
+        self.weight_grads = Rows(sample, lineup, "weight_grad")
+        self.updates = Rows(sample, lineup, "update")
 
-    def __post_init__(self) -> None:
-        rows = {kind: Rows(self.sample, found) for kind, found in self.lineup.rows.items()}
-        self.inputs, self.activations, self.gradients = rows["input"], rows["activation"], rows["gradient"]
-        self.weights, self.weight_grads, self.updates = rows["weight"], rows["weight_grad"], rows["update"]
+        # Unlike an RMS, a norm survives a well-scaled layer of any shape unchanged.
+        norms = self.gradients["rms"] * np.sqrt(self.gradients["numel"])
+        self.chain: Indices = lineup.weighted[norms[lineup.weighted] > 0]  # weighted layers with a gradient
+        self.gradient_norms: Floats = norms[self.chain]
+        self.head_gradient = float(self.gradient_norms[-1]) if len(self.chain) else np.nan
+        last = self.chain if len(self.chain) else lineup.weighted
+        self.head = int(last[-1]) if len(last) else None  # the weighted layer that makes the output
 
-    @cached_property
-    def chain(self) -> Indices:
-        """The weighted layers that a gradient reached. The last is the head."""
-        weighted = self.lineup.weighted
-        return weighted[self.gradients["rms"][weighted] > 0]
 
-    @cached_property
-    def gradient_norms(self) -> Floats:
-        """Along the chain. Unlike an RMS, a norm survives a well-scaled layer of any shape unchanged."""
-        return np.asarray((self.gradients["rms"] * np.sqrt(self.gradients["numel"]))[self.chain])
-
-    @cached_property
-    def head_gradient(self) -> float:
-        return float(self.gradient_norms[-1]) if len(self.chain) else np.nan
-
-    @cached_property
-    def head(self) -> int | None:
-        """The weighted layer that makes the output."""
-        layers = self.chain if len(self.chain) else self.lineup.weighted
-        return int(layers[-1]) if len(layers) else None
+def where(mask: NDArray[Any]) -> list[int]:
+    """Several times quicker on small arrays than flatnonzero or any, which adds up over all rules."""
+    indices: list[int] = mask.nonzero()[0].tolist()
+    return indices

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .frame import Mask
+from .frame import Mask, where
 from .grouping import Group, groups, whole_module
 from .rules import Rules
 from .symptom import Symptom, and_others, place
@@ -19,7 +19,7 @@ def no_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
     """A parameter that is meant to train, and whose gradient stays None or zero."""
     frame, lineup, now = window.frame, window.frame.lineup, window.parameters.now
     idle = now["idle_samples"] > 0
-    if not idle.any() or not (now["active_at"] == frame.sample.step).any():
+    if not where(idle) or not (now["active_at"] == frame.step).any():
         return  # no gradient anywhere: a loss of exactly zero, or a pass without backward
     # A target network or an EMA copy is in no optimizer. Many a bias has no gradient in theory.
     idle &= ~lineup.is_bias & (frame.weights["optimized"] | (window.step.learning_rate is None))
@@ -29,7 +29,7 @@ def no_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
     patience = np.where(now["active_at"] >= 0, np.maximum(patience, UNCALLED * rules.idle_steps), patience)
     patience = np.where(now["woke"] > 0, CONDITIONAL * rules.idle_steps, patience)
     # Weights that have not moved vouch for the steps between samples. A zero gradient has no such witness.
-    waited = frame.sample.step + 1 - now["idle_since"]
+    waited = frame.step + 1 - now["idle_since"]
     proven = idle & (waited >= patience) & (now["idle_samples"] >= np.where(zero, rules.idle_steps, 2))
     if not proven.any():
         if (idle & (patience <= UNCALLED * rules.idle_steps) & (now["idle_samples"] > 1)).any():
@@ -84,7 +84,7 @@ _NO_GRADIENT = {
 def left_out(window: Window, rules: Rules) -> Iterator[Symptom]:
     """A parameter that gets gradients, and that no optimizer holds."""
     frame, lineup = window.frame, window.frame.lineup
-    if frame.weights["optimized"].all() or window.step.learning_rate is None:
+    if not where(~frame.weights["optimized"]) or window.step.learning_rate is None:
         return
     outside = ~frame.weights["optimized"] & (frame.weight_grads["rms"] > 0) & _unmoved(window)
     for group in _groups(window, rules, "not_updating", outside):
@@ -113,7 +113,7 @@ def stuck(window: Window, rules: Rules) -> Iterator[Symptom]:
     relative = np.where(stepped, frame.updates["rms"] / frame.weights["rms"], np.nan)
     fastest = float(np.fmax.reduce(relative, initial=np.nan))
     lost, crawling = shares >= rules.stuck_share, fastest < rules.least_update
-    if not (crawling or lost.any()) or window.warming_up or (window.converged and rate != 0):
+    if not (crawling or where(lost)) or window.warming_up or (window.converged and rate != 0):
         return
     narrow = frame.weights["bits"] <= 16
     if not crawling:
@@ -141,7 +141,7 @@ def stuck(window: Window, rules: Rules) -> Iterator[Symptom]:
         else:
             variant, message = "", f"{share:.0%} of the weights of {who} that have a gradient do not move."
             hint = "Check the learning rate of their parameter group, and how small their gradient is."
-        age = frame.sample.step - window.opening_steps[0].step
+        age = frame.step - window.opening_steps[0].step
         yield Symptom(
             kind="not_updating",
             variant=variant,
@@ -157,12 +157,12 @@ def stuck(window: Window, rules: Rules) -> Iterator[Symptom]:
 
 
 def _unmoved(window: Window) -> Mask:
-    return np.not_equal(window.parameters.now["moved_at"], window.frame.sample.step)
+    return np.not_equal(window.parameters.now["moved_at"], window.frame.step)
 
 
 def _groups(window: Window, rules: Rules, kind: str, parameters: Mask) -> Iterator[Group]:
     owners = window.frame.lineup.owners
-    return groups(window, rules, kind, ((at, owners[at]) for at in np.flatnonzero(parameters).tolist()))
+    return groups(window, rules, kind, ((at, owners[at]) for at in where(parameters)))
 
 
 def _holds(name: str, group: Group) -> bool:

@@ -18,13 +18,10 @@ OUTLIERS = 20  # largest value over RMS, from which a few massive activations ma
 def input_scale(window: Window, rules: Rules) -> Iterator[Symptom]:
     """Inputs far from unit size that reach the first weights as they are."""
     frame, lineup = window.frame, window.frame.lineup
-    sizes = np.where(frame.inputs["integer"], np.nan, frame.inputs["rms"])
-    if not len(lineup.weighted) or not np.isfinite(sizes).any():
-        return
-    row = int(np.nanargmax(sizes))
-    size, low, high = (float(frame.inputs[column][row]) for column in ("rms", "min", "max"))
+    inputs = zip(*(frame.inputs[column].tolist() for column in ("rms", "min", "max")), strict=True)
+    size, low, high = max((row for row in inputs if row[0] > 0), default=(0, 0, 0))
     large, tiny = size >= rules.input_size, max(high, -low) < TINY_INPUT and high > low
-    if not (large or tiny):
+    if not (large or tiny) or not len(lineup.weighted):
         return
     entries = [at for at in lineup.weighted if lineup.names[at] in window.anatomy.entries] or [
         lineup.weighted[0]
@@ -85,9 +82,7 @@ def exploding_activation(window: Window, rules: Rules) -> Iterator[Symptom]:
     abrupt = jumps.max() > 0.6 * jumps.sum()
     name = lineup.names[layers[jumps.argmax() if abrupt else large.argmax()]]
     affected = tuple(dict.fromkeys(lineup.names[layer] for layer in layers[large]))
-    from_start = (
-        frame.sample.step == window.opening[0].step or window.opening[0].rms >= rules.activation_size / 3
-    )
+    from_start = frame.step == window.opening[0].step or window.opening[0].rms >= rules.activation_size / 3
     yield Symptom(
         kind="exploding_activation",
         name=name,

@@ -6,7 +6,7 @@ from statistics import median
 import numpy as np
 
 from .anatomy import owner
-from .frame import Floats
+from .frame import Floats, where
 from .rules import Rules
 from .symptom import Symptom, place
 from .window import LENGTH, OPENING, Window
@@ -72,14 +72,14 @@ def layer_spike(window: Window, rules: Rules) -> Iterator[Symptom]:
     if len(outlooks) <= OPENING or outlooks[-1].step - outlooks[-2].step > LENGTH:
         return
     ratios = _layer_ratios(window)
-    if (jumped := np.flatnonzero(ratios > rules.spike_ratio)).size:
+    if jumped := where(ratios > rules.spike_ratio):
         layers = frame.lineup.weighted[jumped]
         name, ratio = frame.lineup.names[layers[0]], float(ratios[jumped[0]])
         yield Symptom(
             kind="spike",
             name=name,
             affected=tuple(dict.fromkeys(frame.lineup.names[layer] for layer in layers)),
-            message=f"At step {frame.sample.step} the output of {place(name)} jumped to {ratio:.0f} times "
+            message=f"At step {frame.step} the output of {place(name)} jumped to {ratio:.0f} times "
             "its recent highest.",
             hint=_SIGNALS["output_rms"][2],
             evidence={"signal": "activation_rms", "ratio": ratio, "threshold": rules.spike_ratio},
@@ -89,7 +89,7 @@ def layer_spike(window: Window, rules: Rules) -> Iterator[Symptom]:
 def update_spike(window: Window, rules: Rules) -> Iterator[Symptom]:
     """An update far larger than any so far. A warm restart only returns to what there has been."""
     frame, now = window.frame, window.parameters.now
-    if len(window.outlooks) <= OPENING or window.rate_jumped_at != frame.sample.step:
+    if len(window.outlooks) <= OPENING or window.rate_jumped_at != frame.step:
         return
     earlier = float(now["earlier_peak_update"].max(initial=0))
     sizes = np.nan_to_num(frame.updates["rms"] * np.sqrt(frame.lineup.fan_ins))
@@ -97,7 +97,7 @@ def update_spike(window: Window, rules: Rules) -> Iterator[Symptom]:
     if ratio > rules.spike_ratio and sizes.max() > rules.update_size / 2:
         yield Symptom(
             kind="spike",
-            message=f"At step {frame.sample.step} the learning rate jumped, and the update was {ratio:.0f} "
+            message=f"At step {frame.step} the learning rate jumped, and the update was {ratio:.0f} "
             "times the largest so far.",
             hint="Check the schedule.",
             evidence={"signal": "update_rms", "ratio": ratio, "threshold": rules.spike_ratio},

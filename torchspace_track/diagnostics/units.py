@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..recording.samples import histogram
-from .frame import Floats, Frame
+from .frame import Floats, Frame, where
 from .grouping import groups
 from .rules import Rules
 from .symptom import Symptom, and_others, place
@@ -79,7 +79,7 @@ def saturation(window: Window, rules: Rules) -> Iterator[Symptom]:
     """Bounded activations that sit at their bounds. A model that has learned its task may be that sure."""
     frame, lineup = window.frame, window.frame.lineup
     shares = _saturated_shares(window)
-    layers = np.flatnonzero(shares >= rules.saturated_share).tolist()
+    layers = where(shares >= rules.saturated_share)
     if not layers or frame.head is None:
         return
     hidden = [layer for layer in layers if layer < frame.head and not window.converged]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .frame import where
 from .grouping import whole_module
 from .rules import Rules, is_muted
 from .symptom import Symptom, and_others
@@ -19,7 +20,7 @@ def update_too_large(window: Window, rules: Rules) -> Iterator[Symptom]:
     reach = np.sqrt(lineup.fan_ins)
     # Weights that start large need large steps.
     sizes = frame.updates["rms"] * reach / np.fmax(window.parameters.now["first_rms"] * reach, 1)
-    large = np.flatnonzero(sizes >= rules.update_size).tolist()
+    large = where(sizes >= rules.update_size)
     large = [at for at in large if not is_muted(rules, "update_too_large", lineup.owners[at])]
     if not large:
         return
@@ -27,7 +28,7 @@ def update_too_large(window: Window, rules: Rules) -> Iterator[Symptom]:
     name, size = lineup.owners[worst], float(sizes[worst])
     affected = tuple(dict.fromkeys(lineup.owners[at] for at in large))
     jumped = window.rate_jumped_at
-    jumped = jumped if jumped is not None and frame.sample.step - jumped <= LENGTH else None
+    jumped = jumped if jumped is not None and frame.step - jumped <= LENGTH else None
     advice = (
         f"Lower the learning rate from {rate:.3g} to about {rate * 0.05 / size:.0e}"
         if rate
@@ -57,8 +58,8 @@ def update_too_large(window: Window, rules: Rules) -> Iterator[Symptom]:
 def stale_gradients(window: Window, rules: Rules) -> Iterator[Symptom]:
     """A step uses gradients that an earlier step has used. Accumulating between steps is fine."""
     frame, lineup = window.frame, window.frame.lineup
-    stale = (frame.weight_grads["reused"] > 0) & frame.weights["optimized"] & (frame.weight_grads["rms"] > 0)
-    owners = dict.fromkeys(lineup.owners[at] for at in np.flatnonzero(stale).tolist())
+    stale = (frame.weight_grads["reused"] * frame.weight_grads["rms"] > 0) & frame.weights["optimized"]
+    owners = dict.fromkeys(lineup.owners[at] for at in where(stale))
     affected = tuple(name for name in owners if not is_muted(rules, "stale_gradients", name))
     if not affected:
         return

@@ -146,7 +146,7 @@ class Window:
         if head is None:
             return
         rms, spread = (float(frame.activations[column][head]) for column in ("rms", "spread"))
-        outlook = Outlook(frame.sample.step, rms, spread, frame.head_gradient)
+        outlook = Outlook(frame.step, rms, spread, frame.head_gradient)
         self.outlooks.append(outlook)
         if len(self.opening) < OPENING:
             self.opening.append(outlook)
@@ -167,7 +167,7 @@ class Window:
                 self.silences.pop(lineup.calls[layer], None)
         for layer in lineup.rectified[quiet].tolist():
             units, fired = int(rows["units"][layer]), int.from_bytes(rows["fired"][layer], "big")
-            silence = Silence(self.frame.sample.step, fired, units, 1, int(rows["numel"][layer]) // units)
+            silence = Silence(self.frame.step, fired, units, 1, int(rows["numel"][layer]) // units)
             if (old := self.silences.get(lineup.calls[layer])) and old.units == units:
                 longer = Silence(
                     old.since, old.fired | fired, units, old.samples + 1, old.values + silence.values
@@ -176,7 +176,7 @@ class Window:
             self.silences[lineup.calls[layer]] = silence
 
     def _follow_parameters(self) -> None:
-        frame, now, step = self.frame, self.parameters.now, self.frame.sample.step
+        frame, now, step = self.frame, self.parameters.now, self.frame.step
         rms, gradient = frame.weights["rms"], frame.weight_grads["rms"]
         fingerprint = rms + frame.weights["mean"]
         known = now["fingerprint"] == now["fingerprint"]
