@@ -185,11 +185,11 @@ GALLERY = [
 ]
 
 
-def record(build, run, every=1, **options):
+def record(build, run, **options):
     from torchspace_track import watch
 
     torch.manual_seed(0)
-    model, train, _ = build(**options)
-    with watch(model, run, every=every) as watcher:
+    model, train, _ = build()
+    with watch(model, run, every=1, **options) as watcher:
         train()
     return watcher.recording

@@ -100,7 +100,9 @@ export interface Field {
 
 export function curve(channel: Channel, model: Model, id: number, source = model): Float64Array {
   const read = channel.read(model, id, source);
-  return new Float64Array(source.frames.steps.length).map((_, frame) => read(frame));
+  const values = new Float64Array(source.frames.steps.length);
+  for (let frame = 0; frame < values.length; frame++) values[frame] = read(frame);
+  return values;
 }
 
 export function field(channel: Channel, model: Model, other: Model | null): Field {

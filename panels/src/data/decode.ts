@@ -1,9 +1,10 @@
 import { type PackedSheet, type Payload, type Run, VERSION } from "./wire";
 
+const SCRATCH = new DataView(new ArrayBuffer(8));
+
 /** Statistics by column, key and position among `steps`. They are unpacked only when asked for. */
 export class Sheet {
   readonly steps: number[];
-  private readonly scratch = new DataView(new ArrayBuffer(8));
 
   constructor(
     private readonly packed: PackedSheet,
@@ -14,17 +15,22 @@ export class Sheet {
 
   /** NaN where nothing was measured. The planes are the leading bytes of a float64. */
   value(column: string, key: number, at: number): number {
-    const planes = this.packed.columns[column]?.planes;
-    if (!planes || key < 0 || at < 0) return Number.NaN;
-    this.scratch.setFloat64(0, 0);
-    for (let plane = 0; plane < planes; plane++)
-      this.scratch.setUint8(plane, this.byte(column, plane, key, at));
-    return this.scratch.getFloat64(0);
+    const place = this.packed.columns[column];
+    if (!place || key < 0 || at < 0) return Number.NaN;
+    const stride = place.width * this.steps.length;
+    const first = place.offset + key * this.steps.length + at;
+    SCRATCH.setFloat64(0, 0);
+    for (let plane = 0; plane < place.planes; plane++)
+      SCRATCH.setUint8(plane, this.arrays[first + plane * stride]);
+    return SCRATCH.getFloat64(0);
   }
 
   bytes(column: string, key: number, at: number): number[] {
-    const length = this.packed.columns[column].planes;
-    return Array.from({ length }, (_, plane) => this.byte(column, plane, key, at));
+    const { offset, width, planes } = this.packed.columns[column];
+    return Array.from(
+      { length: planes },
+      (_, plane) => this.arrays[offset + (plane * width + key) * this.steps.length + at],
+    );
   }
 
   /** The position of the step closest to `step`; -1 if there is none. */
@@ -32,11 +38,6 @@ export class Sheet {
     const after = this.steps.findIndex((held) => held >= step);
     if (after < 0) return this.steps.length - 1;
     return after > 0 && step - this.steps[after - 1] < this.steps[after] - step ? after - 1 : after;
-  }
-
-  private byte(column: string, plane: number, key: number, at: number): number {
-    const { offset, width } = this.packed.columns[column];
-    return this.arrays[offset + (plane * width + key) * this.steps.length + at];
   }
 }
 

@@ -59,7 +59,8 @@ const COMFORT = { block: 11, loose: 54, row: 34 };
 /** In pixels: the room for all the row titles of a terrain, and for the last one alone. */
 const TITLES = { all: 110, last: 62 };
 const OP_ROW = 0.45;
-const BAND_GAP = 1.35;
+/** Between two bands lie the bars of both, and the labels of the first. */
+const BAND_GAP = { rows: 1.15, pixels: 32 };
 
 export function layOut(model: Model, blocks: Map<number, string>, detail: Detail, frame: Size): Layout {
   const shown = visible(model, detail);
@@ -124,19 +125,24 @@ function wrap(columns: Draft[], frame: Size): Draft[][] {
       bands[Math.floor(((x + column.width / 2) / total) * count)].push(column);
       x += column.width;
     }
-    const rows = sum(bands.map((band) => Math.max(0, ...band.map(({ depth }) => depth)) + BAND_GAP));
-    const comfort = Math.min((frame.width * count) / wanted, frame.height / rows / COMFORT.row, 1);
+    const comfort = Math.min((frame.width * count) / wanted, rowPixels(bands, frame) / COMFORT.row, 1);
     if (comfort > best.comfort * 1.2) best = { bands: bands.filter((band) => band.length), comfort };
   }
   return best.bands;
+}
+
+function rowPixels(bands: Draft[][], frame: Size): number {
+  const rows = sum(bands.map((band) => Math.max(0, ...band.map(({ depth }) => depth)) + BAND_GAP.rows));
+  return Math.max(frame.height - bands.length * BAND_GAP.pixels, 1) / rows;
 }
 
 function place(bands: Draft[][], frame: Size): Pick<Layout, "columns" | "tiles" | "rowTitles" | "bandEnds"> {
   const columns: Column[] = [];
   const rowTitles: Layout["rowTitles"] = [];
   const bandEnds: number[] = [];
+  const gap = BAND_GAP.rows + Math.min(BAND_GAP.pixels / rowPixels(bands, frame), 3);
   bands.forEach((drafts, band) => {
-    const bandTop = band ? bandEnds[band - 1] + BAND_GAP : 0;
+    const bandTop = band ? bandEnds[band - 1] + gap : 0;
     const columnsPerPixel = sum(drafts.map(({ width }) => width)) / (frame.width * 0.8);
     const deepest = Math.max(...drafts.map(({ depth }) => depth));
     let [x, end, flowRow] = [0, bandTop, drafts.some(({ block }) => block) ? 0 : deepest / 2];

@@ -9,7 +9,7 @@ import {
   Vector3,
 } from "three";
 import { append } from "../data/model";
-import type { Point, Tile } from "../layout/layout";
+import type { Point } from "../layout/layout";
 import type { Panel } from "../state";
 import { familyColour, mix, type Rgb, rgb, SIDES } from "../theme";
 import { barLength } from "./bars";
@@ -103,15 +103,18 @@ export class Ground extends Group {
       return: mix(flow, rgb(theme.page), 0.5),
     };
     const selected = layout.standIn[state.selected];
-    const isLoose = (tile?: Tile) => !tile?.column.block;
+    const isLoose = (id: number) => !layout.tiles.get(id)?.column.block;
+    // Between narrow columns, the links of each block would only blur the bars.
+    const roomy = stage.columnPitch > 16;
     for (const { source, target, points, style } of routes) {
       if (source === selected || target === selected) {
         stroke(
           points.map((point) => point.clone().setY(point.y + 0.5)),
           rgb(theme.accent),
         );
-      } else if (style !== "crowded") stroke(points, colours[style]);
-      if (style === "flow" && isLoose(layout.tiles.get(target)) && stage.columnPitch > 24) {
+      } else if (style !== "crowded" && (roomy || style === "skip" || isLoose(source) || isLoose(target)))
+        stroke(points, colours[style]);
+      if (style === "flow" && isLoose(target) && stage.columnPitch > 24) {
         const tip = points[points.length - 1].clone();
         tip.x -= stage.barWidth * (stage.flat ? 0.6 : 0.8) + 4;
         this.arrows.put(tip, 7, 5, 7, flow);

@@ -46,6 +46,7 @@ export class Scene {
   ) {
     // The buffer is kept so that the browser's "Copy image" finds a picture in it.
     this.renderer = new WebGLRenderer({ canvas, antialias: true, preserveDrawingBuffer: true });
+    this.renderer.sortObjects = false;
     this.renderer.outputColorSpace = LinearSRGBColorSpace;
     this.camera = new Camera(canvas, () => this.redraw());
   }

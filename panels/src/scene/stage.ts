@@ -55,8 +55,7 @@ export function fit(layout: Layout, size: Size, flat: boolean, headroom: number)
   const up = direction.clone().cross(right);
 
   const rows = (layout.bandEnds.at(-1) ?? 0) + 1;
-  // Among many rows a bar may reach into the next one, where the shear leaves a gap for it.
-  const overlap = flat ? 0.44 : clamp(0.37 + rows * 0.032, 0.42, 0.8);
+
   const titleLength = clamp(Math.round(size.width / 34), 12, 28);
   const stage = {
     size,
@@ -73,10 +72,12 @@ export function fit(layout: Layout, size: Size, flat: boolean, headroom: number)
   for (let round = 0; round < 12; round++) {
     stage.columnPitch = across;
     stage.rowPitch = down / sin;
+    // Among many rows a bar may reach into the next one, if the columns are far enough apart to leave a gap.
+    const overlap = flat ? 0.44 : clamp(Math.min(0.37 + rows * 0.032, 0.35 + across / 90), 0.42, 0.8);
     stage.reach = (down * overlap) / (flat ? 1 : cos);
     stage.barWidth = flat
       ? Math.min(across * 0.62, 44)
-      : Math.min(across * (rows > 4 ? 0.42 : 0.55), stage.reach * 0.3 + 2, 30);
+      : Math.min(across * (rows > 4 && across > 14 ? 0.42 : 0.6), stage.reach * 0.3 + 2, 30);
     const box = extent(layout, stage, right, up, headroom);
     stage.centre = right.clone().multiplyScalar(box.x).addScaledVector(up, box.y);
     across = clamp((across * room.width) / box.width, 0.2, MAX_COLUMN_PITCH);
