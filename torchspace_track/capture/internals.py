@@ -13,11 +13,15 @@ from torch.autograd.graph import Node
 
 
 class Unseen:
-    """Hides our own ops from autograd, and from the user's modes and tensor subclasses."""
+    """Hides our own ops from autograd and autocast, and from the user's modes and tensor subclasses."""
 
     def __enter__(self) -> None:
         self._grad = torch.is_grad_enabled()
-        self._guards = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
+        self._guards = (
+            torch._C._DisableTorchDispatch(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableAutocast(),
+        )
         for guard in self._guards:
             guard.__enter__()
         torch._C._set_grad_enabled(False)
@@ -41,8 +45,8 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors)) if tensors else ()
+def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors)
 
 
 def version(tensor: Tensor) -> int:
@@ -56,6 +60,11 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike `named_children`, this includes the second name of a shared child."""
+    return module._modules
 
 
 def hook_tables(module: nn.Module) -> tuple["OrderedDict[int, Any]", ...]:
@@ -104,9 +113,8 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def running_node_number() -> int:
-    node = torch._C._current_autograd_node()
-    return -1 if node is None else node_number(node)
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()  # type: ignore[no-any-return]
 
 
 def saved(node: Node) -> Iterator[tuple[str, Any]]:

@@ -88,8 +88,7 @@ class Meter:
         waiting, self._waiting, self._waiting_size = self._waiting, defaultdict(list), 0
         for (*_, extras), group in waiting.items():
             assert isinstance(extras, Extras)
-            with torch.autocast(group[0][1].device.type, enabled=False):
-                stack = moments.working(torch.stack([values for _, values in group])).contiguous()
+            stack = moments.working(torch.stack([values for _, values in group])).contiguous()
             results = self._reduce([piece for piece, _ in group], stack.view(len(group), -1), extras.bounds, HIST_SAMPLE)
             results.update(_shaped_results(stack, extras))
 

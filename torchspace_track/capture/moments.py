@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from . import tensors
+
 # A row's values are scale * (centre + deviation); `total` and `norm` are those of the deviations.
 FIELDS = ("finite", "nan", "zeros", "low", "high", "scale", "centre", "total", "norm")
 
@@ -25,7 +27,7 @@ def working(values: Tensor) -> Tensor:
 
 def moments(rows: Tensor) -> Tensor:
     """FIELDS for each row."""
-    if not rows.is_cpu:  # choosing a path would make the host wait for the device
+    if not tensors.on_host(rows):  # choosing a path means reading values
         return careful_moments(rows)
     width = rows.shape[1]
     if width % NORM_BLOCK == 0:

@@ -19,8 +19,7 @@ class Readback:
             by_device[tensor.device].append(index)
         self._copies = []
         for device, indices in by_device.items():
-            with torch.autocast(device.type, enabled=False):
-                packed = torch.cat([tensors[index].reshape(-1) for index in indices])
+            packed = torch.cat([tensors[index].reshape(-1) for index in indices])
             copy = packed.to("cpu", non_blocking=device.type == "cuda")
             done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
             self._copies.append((indices, copy, done))

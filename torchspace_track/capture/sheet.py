@@ -17,6 +17,7 @@ FACTS = {
     "order": -1,
     "seconds": np.nan,
     "reused": np.nan,
+    "bits": 0,
     "trainable": False,
     "optimized": False,
     "estimated": False,

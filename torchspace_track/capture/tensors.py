@@ -52,11 +52,19 @@ def is_shard(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and any(not p.is_replicate() for p in getattr(tensor, "placements", ()))
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, outside autograd and out of any subclass."""
+    return (tensor if type(tensor) in (Tensor, torch.nn.Parameter) else unwrapped(tensor)).detach()
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether reading a value costs nothing. Elsewhere it would make the host wait for the device."""
+    return tensor.is_cpu
+
+
 def stored_values(tensor: Tensor) -> Tensor:
     """This rank's values as an ordinary real tensor. A sparse tensor's implied zeros are left out."""
-    values = tensor.detach()
-    if type(values) is not Tensor:
-        values = unwrapped(values)
+    values = local(tensor)
     if values.is_nested:
         values = torch.cat([part.reshape(-1) for part in values.unbind()])
     elif values.layout is not torch.strided:
