@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from .modules import unwrap
+from ..capture.names import named_modules, named_parameters
 
 MAX_LABEL = 200
 _STYLE = 'node [shape=plain, fontname="Helvetica", fontsize=10]'
@@ -35,7 +35,11 @@ def export_autograd_dot(
         )
     if not tensor.requires_grad:
         raise ValueError("The tensor has no autograd graph: it is detached, or was computed under no_grad.")
-    names = {} if model is None else {id(weight): name for name, weight in unwrap(model).named_parameters()}
+    names = (
+        {}
+        if model is None
+        else {id(weight): name for name, weight in named_parameters(named_modules(model)).items()}
+    )
 
     first = get_gradient_edge(tensor)
     numbers = {first.node: 0}

@@ -1,22 +1,32 @@
 """Keeps the graph of one model up to date with the calls that capture reports."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..recording.graph import Graph
+from . import compiled
 from .assemble import Assembly
-from .dispatch import Arguments, OpListener, unseen
+from .dispatch import Arguments, Operator, OpListener, unseen
 from .events import Event
 from .modules import survey
+from .script import Script, stand_ins
+from .sites import call_site
 from .tracer import Tracer
+
+Call = tuple[str, int, nn.Module]
 
 
 class GraphBuilder:
     """Holds no strong reference to the model, a module or a tensor."""
 
     def __init__(self, model: nn.Module, *, collect_attributes: bool, names: dict[str, nn.Module]) -> None:
+        self.on_input: Callable[[Arguments, dict[str, Any]], None] | None = (
+            None  # hears the model's arguments
+        )
         self._model = weakref.ref(model)
         self._hooked = weakref.WeakValueDictionary(names)
         self._attributes = collect_attributes
@@ -24,24 +34,25 @@ class GraphBuilder:
         self._listener = OpListener()
         self._passes: list[Tracer] = []
         self._sighted: dict[tuple[str, int], Event] = {}
+        self._tapped: dict[int, Call] = {}  # in the compiled graph that is running, by the number of the tap
         self._graph: Graph | None = None
 
     def enter(self, name: str, call: int, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> None:
         """A call begins in a traced step."""
-        if not self._passes or (not self._passes[-1].open and (name, call) in self._passes[-1].calls):
-            self._passes.append(Tracer(self._attributes))
-        with unseen():
-            self._passes[-1].enter(name, call, module, args, kwargs)
-        self._listen()
+        if not self._deferred_to_replay(name, call, module):
+            if name == "" and self.on_input is not None:
+                self.on_input(args, kwargs)
+            with unseen():
+                self._tracer_for(name, call).enter(name, call, module, args, kwargs, call_site())
+            self._listen()
 
     def leave(self, name: str, call: int, module: nn.Module, output: Any) -> None:
-        if not self._passes or not self._passes[-1].open:
-            return  # it was discarded while it ran
-        try:
-            with unseen():
-                self._passes[-1].leave(module, output)
-        finally:
-            self._listen()
+        if not self._deferred_to_replay(name, call, module):
+            try:
+                with unseen():
+                    self._leave(module, output)
+            finally:
+                self._listen()
 
     def sighted(self, name: str, call: int) -> None:
         """A call ran untraced. It stands in the graph, without edges, until a traced step knows better."""
@@ -77,6 +88,60 @@ class GraphBuilder:
             self._graph = assembly.graph()
         return self._graph
 
+    def _tracer_for(self, name: str, call: int) -> Tracer:
+        if not self._passes or (not self._passes[-1].open and (name, call) in self._passes[-1].calls):
+            self._passes.append(Tracer(self._attributes))
+        return self._passes[-1]
+
+    def _leave(self, module: nn.Module, output: Any) -> None:
+        if self._passes and self._passes[-1].open:  # or else it was discarded while it ran
+            self._passes[-1].leave(module, output)
+
     def _listen(self) -> None:
-        tracer = self._passes[-1]
-        self._listener.listen(tracer.op if tracer.follows_ops else None)
+        self._listener.listen(self._op if self._passes and self._passes[-1].follows_ops else None)
+
+    def _op(self, operator: Operator, args: Arguments, kwargs: dict[str, Any], result: Any) -> None:
+        if compiled.current.run is None and not torch.compiler.is_compiling():
+            self._passes[-1].op(operator, args, kwargs, result)
+
+    def _deferred_to_replay(self, name: str, call: int, module: nn.Module) -> bool:
+        run = compiled.current.run
+        if run is not None:
+            if self._replay not in run.replays:
+                run.replays[self._replay], self._tapped = None, {}
+            self._tapped[run.taps] = (name, call, module)
+        return run is not None
+
+    def _replay(self, run: compiled.Run) -> None:
+        """This runs in the user's compiled code, so an error waits for `commit`."""
+        tapped, self._tapped = self._tapped, {}
+        self._listener.listen(None)
+        try:
+            if isinstance(run.script, Exception):
+                raise run.script
+            if run.taps != sum(bool(step.tap) for step in run.script.steps):
+                raise RuntimeError("modules ran inside compiled control flow, whose edges cannot be followed")
+            with unseen(), torch.inference_mode(False):
+                self._replay_steps(run.script, stand_ins(run.script, run.real), tapped)
+        except Exception as error:
+            self._listener.error = error
+            for name, call, _ in tapped.values():
+                self.sighted(name, call)
+        self._listen()
+
+    def _replay_steps(self, script: Script, tensors: list[torch.Tensor], tapped: dict[int, Call]) -> None:
+        taps, last = 0, max(tapped)
+        for step in script.steps:
+            inputs = [tensors[number] for number in step.inputs]
+            taps += bool(step.tap)
+            if step.tap and taps in tapped:
+                name, call, module = tapped[taps]
+                if step.tap == "enter":
+                    self._tracer_for(name, call).enter(
+                        name, call, module, (), {"input": inputs[1:]}, step.site
+                    )
+                else:
+                    self._leave(module, inputs[1:])
+            # What comes after the model's last call, such as the loss, is no part of it.
+            elif not step.tap and self._passes and (self._passes[-1].open or taps < last):
+                self._passes[-1].compiled_op(step, inputs, [tensors[number] for number in step.outputs])

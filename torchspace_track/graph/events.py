@@ -45,7 +45,11 @@ def describe(tensor: Tensor, requires_grad: bool | None = None) -> TensorInfo:
         return TensorInfo((), dtype, 0, requires_grad)
     # A nested tensor has no shape beyond its number of rows.
     sizes = [tensor.size(0)] + [None] * (tensor.dim() - 1) if tensor.is_nested else tensor.shape
-    shape = tuple(size if isinstance(size, int) else -1 for size in sizes)
-    numel = tensor.numel()
-    size = numel * tensor.element_size() if isinstance(numel, int) else 0
-    return TensorInfo(shape, dtype, size, requires_grad)
+    size = max(_number(tensor.numel()), 0) * tensor.element_size()
+    return TensorInfo(tuple(map(_number, sizes)), dtype, size, requires_grad)
+
+
+def _number(size: object) -> int:
+    """A symbolic size stands for the one that it was compiled with. Reading its hint adds no guard."""
+    hint = getattr(getattr(size, "node", None), "hint", size)
+    return hint if isinstance(hint, int) else -1

@@ -1,7 +1,7 @@
 """What can be known about a model's modules without running it."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from ..capture.names import children, join, places, unwrap
 from .attributes import module_attributes
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ def survey(model: nn.Module, hooked: Mapping[str, nn.Module], attributes: bool) 
             entry.lazy |= is_lazy(parameter)
             shape, numel = ((), 0) if is_lazy(parameter) else (tuple(parameter.shape), parameter.numel())
             if not entry.aliases:
-                entry.parameters[parameter_names.setdefault(id(parameter), _join(name, key))] = shape
+                entry.parameters[parameter_names.setdefault(id(parameter), join(name, key))] = shape
                 entry.own_parameters += numel
             owners = {entry, *(known[id(ancestor)] for ancestor in ancestors)}
             for owner in owners - counted[id(parameter)]:
@@ -70,36 +70,6 @@ def survey(model: nn.Module, hooked: Mapping[str, nn.Module], attributes: bool) 
     return {entry.name: entry for entry in known.values() if entry in shown}
 
 
-def places(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[nn.Module, ...]]]:
-    """Every place where a module is registered, in the order of `named_modules`, which recurses."""
-    stack: list[tuple[str, nn.Module, tuple[nn.Module, ...]]] = [("", unwrap(model), ())]
-    while stack:
-        name, module, ancestors = place = stack.pop()
-        yield place
-        path = (*ancestors, module)
-        for key, child in reversed(_children(module)):
-            if not any(child is ancestor for ancestor in path):
-                stack.append((_join(name, key), child, path))
-
-
-def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    # `named_children` would leave out the second name of a shared child.
-    return [(key, unwrap(child)) for key, child in module._modules.items() if child is not None]
-
-
-def unwrap(module: nn.Module) -> nn.Module:
-    while True:
-        parallel = isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel))
-        key = "module" if parallel else next((key for key in _WRAPPED if key in module._modules), None)
-        if key is None:
-            return module
-        module = getattr(module, key)
-
-
-def _join(name: str, key: str) -> str:
-    return f"{name}.{key}" if name else key
-
-
 def _type_name(module: nn.Module) -> str:
     if isinstance(module, torch.jit.RecursiveScriptModule):
         return str(module.original_name)
@@ -111,10 +81,10 @@ def _mark_series(module: nn.Module, known: dict[int, Registered]) -> None:
 
     def likeness(child: nn.Module) -> Hashable:
         if type(child) in CONTAINERS:
-            return tuple(_type_name(inner) for _, inner in _children(child))
-        return _type_name(child) if _children(child) or isinstance(module, CONTAINERS) else id(child)
+            return tuple(_type_name(inner) for _, inner in children(child))
+        return _type_name(child) if children(child) or isinstance(module, CONTAINERS) else id(child)
 
-    for _, run in groupby((child for _, child in _children(module)), likeness):
+    for _, run in groupby((child for _, child in children(module)), likeness):
         entries = list(dict.fromkeys(known[id(child)] for child in run))
         for entry in entries if len(entries) > 1 else ():
             entry.series = entries[0].name

@@ -51,7 +51,7 @@ class Ops:
         inputs = [] if takes_only_shape(operator.name) else tensors_in((args, kwargs))
         if site.custom is not None:
             event = self._custom(operator, site, inputs, outputs, grad)
-        elif is_noise(operator.name) or (operator.view and operator.name != "lift_fresh"):
+        elif inputs and (is_noise(operator.name) or (operator.view and operator.name != "lift_fresh")):
             self._pass_on(inputs[0], outputs)
             return
         else:

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..capture.internals import hook_tables
+from ..capture.names import named_modules
 from ..faults import Notes
 from .examples import Call, Example, calls, device_of
-from .modules import places
 from .sandbox import Sandbox
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ class _Props:
         self._undo, self._sandbox = undo, sandbox
         self._seen: dict[int, tuple[Any, Any]] = {}  # the original is kept, so that its id stays taken
         self._pending: list[Any] = []
-        modules = [module for _, module, _ in places(model)]
+        modules = named_modules(model).values()
         self._buffers = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
         # Helper objects of the model's own packages are its state. A trainer or a logger is not ours to rewind.
         self._packages = {_package(module) for module in modules} - {"torch"}
@@ -132,9 +132,7 @@ class _Props:
             hooks = list(table.items())
             self._seen[id(table)] = (table, table)
             self._undo.callback(_refill, table, hooks)
-            _refill(
-                table, [(key, hook) for key, hook in hooks if _package(hook) != __name__.partition(".")[0]]
-            )
+            _refill(table, [(key, hook) for key, hook in hooks if key >= 0])  # a watcher's keys are negative
         self._visit(vars(module))
         if isinstance(module, torch.jit.ScriptModule):  # it keeps everything on the C++ side
             for name, tensor in [

@@ -81,10 +81,14 @@ def source(frame: FrameType | None) -> str:
     """The file name and line of the innermost frame that is the user's."""
     while frame is not None:
         code = frame.f_code
-        if _is_model_code(code) and not code.co_filename.startswith(_TORCH):
+        if is_users(code.co_filename) and code.co_name not in _RELAYS:
             return f"{os.path.basename(code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
+
+
+def is_users(path: str) -> bool:
+    return not path.startswith((_TORCH, _OURS)) or path.startswith(f"{_OURS}demo")
 
 
 def _until_module_call(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -105,7 +109,7 @@ def _is_model_code(code: CodeType) -> bool:
         return False
     if path.startswith(_TORCH):
         return path.startswith(_LAYERS) and not path.endswith(f"{os.sep}module.py")
-    return not path.startswith(_OURS) or path.startswith(f"{_OURS}demo")
+    return is_users(path)
 
 
 def _is_public(frame: FrameType) -> bool:

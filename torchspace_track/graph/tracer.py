@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..capture.tensors import tensors_in
+from ..capture.tensors import outputs_in, tensors_in
 from .dispatch import Arguments, Operator
 from .events import Event, describe, standing
 from .flow import Flow
 from .gaps import Gaps
 from .ops import Ops
-from .sites import autograd_functions, call_site, op_site
+from .script import Step
+from .sites import Site, autograd_functions, op_site
 
 MAX_LISTED_OPS = 16
 
@@ -42,10 +43,12 @@ class Tracer:
     def follows_ops(self) -> bool:
         return bool(self.open) and not self.open[-1].sealed
 
-    def enter(self, name: str, call: int, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> None:
+    def enter(
+        self, name: str, call: int, module: nn.Module, args: Arguments, kwargs: dict[str, Any], site: Site
+    ) -> None:
         self._ops.interrupt()
         self.calls.add((name, call))
-        site, tensors = call_site(), tensors_in((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         event = Event("module", name, call=call, source=site.source, site=site.key)
         event.inputs = tuple(map(describe, tensors))
         if not self.open:
@@ -63,9 +66,14 @@ class Tracer:
     def op(self, operator: Operator, args: Arguments, kwargs: dict[str, Any], result: Any) -> None:
         self._ops.record(operator, args, kwargs, result, op_site(self._functions), self.open[-1].grad)
 
+    def compiled_op(self, step: Step, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if self.follows_ops or not self.open:
+            self._ops.interrupt()
+            self._ops.record(step.operator, tuple(inputs), step.settings, outputs, step.site, True)
+
     def leave(self, module: nn.Module, output: Any) -> None:
         self._ops.interrupt()
-        call, tensors = self.open.pop(), tensors_in(output)
+        call, tensors = self.open.pop(), outputs_in(output)
         call.event.outputs = tuple(map(describe, tensors))
         if _is_leaf(call):
             _absorb_ops(call)

@@ -1,0 +1,145 @@
+"""Reads an FX graph from dynamo into plain steps that a tracer can replay after each run of it."""
+
+import operator
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..recording.graph import TensorInfo
+from .dispatch import Operator, memory_of
+from .events import describe
+from .op_names import familiar
+from .sites import Site, is_users
+
+TAPS = {"tap_inputs": "enter", "tap_outputs": "leave"}
+# These run their first argument, a subgraph, once on the arguments that follow.
+_TRANSPARENT = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "invoke_subgraph", "wrap")
+_AUGMENTED = re.compile(r"i(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor)")
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+Values = int | list[Any] | None  # the number of a tensor, or a nest of them
+
+
+@dataclass(frozen=True)
+class Step:
+    """An op, or a tap. A tap's first input is its slot."""
+
+    operator: Operator
+    site: Site
+    inputs: list[int]
+    outputs: list[int] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    tap: str = ""  # "enter" or "leave"
+
+
+@dataclass
+class Script:
+    tensors: list[tuple[TensorInfo, int]] = field(default_factory=list)  # each with the number of its memory
+    steps: list[Step] = field(default_factory=list)
+    inputs: list[Values] = field(default_factory=list)
+    outputs: Values = None
+
+
+def read(module: fx.GraphModule) -> Script:
+    reader = _Reader()
+    placeholders = module.graph.find_nodes(op="placeholder")
+    reader.script.inputs = [reader.new(node.meta.get("example_value")) for node in placeholders]
+    reader.script.outputs = reader.walk(module, reader.script.inputs)
+    return reader.script
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.script = Script()
+        self._memories: dict[object, int] = {}
+
+    def new(self, example: Any) -> Values:
+        if isinstance(example, (tuple, list)):
+            return [self.new(each) for each in example]
+        if not isinstance(example, Tensor):
+            return None
+        memory = self._memories.setdefault(memory_of(example), len(self._memories))
+        self.script.tensors.append((describe(example), memory))
+        return len(self.script.tensors) - 1
+
+    def walk(self, module: fx.GraphModule, arguments: list[Values]) -> Values:
+        values: dict[fx.Node, Any] = dict(
+            zip(module.graph.find_nodes(op="placeholder"), arguments, strict=False)
+        )
+        for node in module.graph.nodes:
+            args, kwargs = (_look_up(each, values) for each in (node.args, node.kwargs))
+            name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+            if node.op == "output":
+                return args[0]  # type: ignore[no-any-return]
+            if node.op in ("placeholder", "get_attr"):
+                continue
+            if node.target is operator.getitem and isinstance(args[0], list):
+                values[node] = args[0][node.args[1]]
+            elif name in _TRANSPARENT:
+                inner = getattr(module, node.args[0].target)
+                count = len(inner.graph.find_nodes(op="placeholder"))
+                values[node] = self.walk(inner, args[len(args) - count :])
+            else:
+                values[node] = self._step(node, name, numbers([args, kwargs]))
+        return None
+
+    def _step(self, node: fx.Node, name: str, inputs: list[int]) -> Values:
+        site = _site(node, name)
+        if name in TAPS:
+            self.script.steps.append(Step(Operator(name), site, inputs, tap=TAPS[name]))
+            return None
+        result = self.new(node.meta.get("example_value"))
+        outputs = numbers(result)
+        memories = [self.script.tensors[number][1] for number in inputs[:1] + outputs[:1]]
+        aliases = len(memories) == 2 and memories[0] == memories[1]
+        writes = name == "setitem" or (aliases and _is_in_place(name, node))
+        if outputs or writes:
+            written = ("self",) if writes else ()
+            described = Operator(site.function, ("self",), written, view=aliases and not writes)
+            settings = {key: value for key, value in node.kwargs.items() if isinstance(value, (int, str))}
+            self.script.steps.append(Step(described, site, inputs, outputs, settings))
+        return result
+
+
+def numbers(values: Values) -> list[int]:
+    if isinstance(values, list):
+        return [number for each in values for number in numbers(each)]
+    return [] if values is None else [values]
+
+
+def _look_up(argument: Any, values: dict[fx.Node, Any]) -> Any:
+    if isinstance(argument, (tuple, list, dict)):
+        return [
+            _look_up(each, values) for each in (argument.values() if isinstance(argument, dict) else argument)
+        ]
+    return values.get(argument) if isinstance(argument, fx.Node) else None
+
+
+def _is_in_place(name: str, node: fx.Node) -> bool:
+    return name.endswith("_") or bool(_AUGMENTED.fullmatch(name) or node.kwargs.get("inplace"))
+
+
+def _site(node: fx.Node, name: str) -> Site:
+    if _AUGMENTED.fullmatch(name):
+        name = name[1:]
+    name = {"getitem": "index", "autograd_function_apply": "Function"}.get(name) or familiar(name)
+    frames = [(path, line) for path, line in _FRAME.findall(node.stack_trace or "") if is_users(path)]
+    source = f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
+    return Site(tuple(frames), name, source)
+
+
+def stand_ins(script: Script, real: dict[int, Tensor]) -> list[Tensor]:
+    """A tensor for each number: the real one if it is known, or else a meta tensor with the same aliases."""
+    memories: dict[tuple[int, str], Tensor] = {}
+    tensors = []
+    for number, (info, memory) in enumerate(script.tensors):
+        if (memory, info.dtype) not in memories:
+            memories[memory, info.dtype] = torch.empty((), dtype=getattr(torch, info.dtype), device="meta")
+        shape = [max(size, 0) for size in info.shape]
+        stand_in = memories[memory, info.dtype].expand(shape).detach().requires_grad_(info.requires_grad)
+        tensors.append(real.get(number, stand_in))
+    return tensors
