@@ -61,9 +61,11 @@ export interface Panel {
 export function openingState(model: Model, comparing: boolean): State {
   // What follows a NaN, or a trouble that has passed, says nothing about it: open where it began.
   const finding = worst(model);
-  const atOnset = finding && (finding.resolved || finding.kind === "nonfinite");
+  const onset =
+    model.findings.find(({ kind, resolved }) => kind === "nonfinite" && !resolved) ??
+    (finding?.resolved ? finding : undefined);
   return {
-    frame: atOnset ? frameOf(model, finding) : model.frames.steps.length - 1,
+    frame: onset ? frameOf(model, onset) : model.frames.steps.length - 1,
     ghostFrame: null,
     playing: false,
     replaying: false,

@@ -44,8 +44,8 @@ const DARK: Theme = {
   up: "#3fd0a4",
   down: "#a78bfa",
   ramps: {
-    up: ["#122a29", "#1fa07f", "#a2fbd6"],
-    down: ["#1f1c3a", "#7a5fd8", "#dfd0ff"],
+    up: ["#13332f", "#24b08c", "#a2fbd6"],
+    down: ["#262248", "#8468e4", "#dfd0ff"],
     ratio: ["#58b0ff", "#1f2730", "#ffb3e4"],
   },
 };

@@ -46,20 +46,21 @@ test("a group pools its parameters, and an uncalled container stands for its mem
   close(curve(CHANNELS.time, sick, blocks)[0], 6 / 1024);
 });
 
-test("a log scale runs between whole powers of ten, and ignores what it cannot place", () => {
+test("a log scale has ticks at whole powers of ten, and ignores what it cannot place", () => {
   const scale = logScale([
     [3e-7, 0, Number.NaN],
     [Infinity, 2e-4],
   ]);
   assert.deepEqual(
     scale.ticks.map(({ text }) => text),
-    ["1e-7", "1e-6", "1e-5", "1e-4", "1e-3"],
+    ["1e-6", "1e-5", "1e-4"],
   );
-  close(scale.share(1e-5), 0.5);
+  close(scale.share(1e-5), scale.ticks[1].share);
+  close(scale.share(Math.sqrt(3e-7 * 2e-4)), 0.5);
   assert.deepEqual([scale.share(0), scale.share(Infinity)], [0, 1]);
   assert.deepEqual(
     logScale([[]]).ticks.map(({ text }) => text),
-    ["0.1", "1", "10"],
+    ["1", "10"],
   );
 });
 

@@ -47,7 +47,7 @@ def residual_graph(blocks):
         stream = f"add{index}"
     edges.append(Edge(module("head", root, "Linear", stream), "y"))
     nodes.append(Node("y", "output", "output", None, inputs=_TENSORS))
-    module("spare", root, "Linear", ran=False, outputs=())
+    module("spare", root, "Linear", ran=False, outputs=(), total_parameters=1024)
     return Graph(tuple(nodes), tuple(edges))
 
 

@@ -4,7 +4,11 @@ import type { Field } from "./channels";
 import { clamp, isMagnitude } from "./scale";
 
 /** A ratio heatmap saturates at this factor, either way. */
-export const MAX_RATIO = 10;
+const MAX_RATIO = 10;
+export const RATIO_TICKS = [
+  { share: 0, text: `÷${MAX_RATIO}` },
+  { share: 1, text: `×${MAX_RATIO}` },
+];
 
 /** From 0 to 1; NaN if not measured; Infinity if non-finite. A ratio of one is 0.5. */
 export function heat(

@@ -11,8 +11,8 @@ export const SHARES: Scale = {
   ticks: [0, 0.5, 1].map((share) => ({ share, text: `${share * 100}%` })),
 };
 
-/** From one whole power of ten to another, around every positive finite value. */
-export function logScale(series: Iterable<ArrayLike<number>>, leastDecades = 2): Scale {
+/** Around every positive finite value, with a tick at each whole power of ten, and at least two. */
+export function logScale(series: Iterable<ArrayLike<number>>, leastDecades = 1.5): Scale {
   let [least, most] = [Number.POSITIVE_INFINITY, 0];
   for (const values of series) {
     for (let i = 0; i < values.length; i++) {
@@ -21,12 +21,22 @@ export function logScale(series: Iterable<ArrayLike<number>>, leastDecades = 2):
       most = Math.max(most, values[i]);
     }
   }
-  const high = most ? Math.ceil(Math.log10(most)) : 1;
-  const low = Math.min(Math.floor(Math.log10(least)), high - leastDecades);
-  const decades = high - low;
+  const [bottom, top] = most ? [Math.log10(least), Math.log10(most)] : [0, 0];
+  const margin = Math.max(leastDecades - (top - bottom), 0) / 2;
+  let [low, high] = [bottom - margin, top + margin];
+  while (Math.floor(high) - Math.ceil(low) < 1) {
+    const [below, above] = [Math.ceil(low) - 1, Math.floor(high) + 1];
+    if (low - below < above - high) low = below;
+    else high = above;
+  }
+  const place = (exponent: number) => (exponent - low) / (high - low);
+  const exponents = Array.from(
+    { length: Math.floor(high) - Math.ceil(low) + 1 },
+    (_, i) => Math.ceil(low) + i,
+  );
   return {
-    share: (value) => clamp((Math.log10(value) - low) / decades),
-    ticks: Array.from({ length: decades + 1 }, (_, i) => ({ share: i / decades, text: powerOfTen(low + i) })),
+    share: (value) => clamp(place(Math.log10(value))),
+    ticks: exponents.map((exponent) => ({ share: place(exponent), text: powerOfTen(exponent) })),
   };
 }
 

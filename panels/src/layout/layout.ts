@@ -89,6 +89,8 @@ function drafts(model: Model, parts: Stretch[], flow: Link[]): Draft[] {
   const blockCount = parts.reduce((sum, part) => sum + ("blocks" in part ? part.blocks.length : 0), 0);
   // Loose nodes carry their own labels, so beside many narrow blocks they get more room.
   const looseWidth = Math.min(Math.max(blockCount / 18, 1), 2.5);
+  // Beside a terrain rows are low, and a lane needs room for its label too.
+  const laneRows = blockCount ? 1.7 : 1;
   return parts.flatMap((part): Draft[] => {
     if ("blocks" in part) return terrainDrafts(model, part);
     const all = ranks(part.loose, flow);
@@ -96,8 +98,8 @@ function drafts(model: Model, parts: Stretch[], flow: Link[]): Draft[] {
     const [first, last] = [lanes.reduce((a, b) => Math.min(a, b)), lanes.reduce((a, b) => Math.max(a, b))];
     return all.map((rank) => ({
       width: looseWidth * (rank.some(({ id }) => model.nodes[id].kind === "module") ? 1 : 0.75),
-      depth: last - first,
-      cells: rank.map(({ id, lane }) => ({ id, row: lane - first })),
+      depth: (last - first) * laneRows,
+      cells: rank.map(({ id, lane }) => ({ id, row: (lane - first) * laneRows })),
     }));
   });
 }
@@ -147,6 +149,7 @@ function place(bands: Draft[][], frame: Size): Pick<Layout, "columns" | "tiles" 
     const deepest = Math.max(...drafts.map(({ depth }) => depth));
     let [x, end, flowRow] = [0, bandTop, drafts.some(({ block }) => block) ? 0 : deepest / 2];
     drafts.forEach(({ width, depth, cells, block, terrain, rows }, at) => {
+      if (terrain && at > 0 && !drafts[at - 1].terrain) x += drafts[at - 1].width * 0.4;
       const top = bandTop + (terrain ? 0 : Math.max(flowRow - depth / 2, 0));
       const column: Column = {
         index: columns.length,

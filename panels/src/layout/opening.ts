@@ -1,15 +1,17 @@
 /** How much of a model to show before the reader has asked for anything. */
 
 import { ancestors, isGroup, type Model } from "../data/model";
+import { clamp } from "../data/scale";
 import type { Size } from "./layout";
 import { stretches } from "./terrain";
 import { type Detail, visible } from "./visible";
 
 /** In pixels: the least height of a row, and the least area of a tile. */
-const MIN_ROW = 17;
+const MIN_ROW = 22;
 const MIN_TILE_AREA = 110;
 /** Ops have no bars, so they are shown only in a model that has room for them. */
 const MAX_NODES_WITH_OPS = 60;
+const MAX_ROWS = 16;
 const MAX_UNROLLED_CALLS = 240;
 
 export function openingDetail(model: Model, blocks: Map<number, string>, frame: Size): Detail {
@@ -30,12 +32,11 @@ export function openingDetail(model: Model, blocks: Map<number, string>, frame: 
     for (const group of groups) if (depths[group] === deepest) collapsed.add(group);
     return groups.length > 0;
   };
+  const maxRows = clamp(frame.height / MIN_ROW, 5, MAX_ROWS);
   for (let closing = true; closing; ) {
     const shown = visible(model, detail);
     const tall = stretches(model, shown, blocks).flatMap((part) =>
-      "blocks" in part && part.blocks[0].id >= 0 && part.rows.length > Math.max(frame.height / MIN_ROW, 5)
-        ? [part]
-        : [],
+      "blocks" in part && part.blocks[0].id >= 0 && part.rows.length > maxRows ? [part] : [],
     );
     for (const terrain of tall)
       closeInnermost(terrain.blocks.flatMap(({ cells }) => cells.map(({ id }) => id)));

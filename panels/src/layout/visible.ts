@@ -13,7 +13,7 @@ export interface Visible {
   leaves: number[];
   /** The groups whose insides are drawn. */
   open: Set<number>;
-  /** For each node, the leaf or open group that stands for it; -1 for a hidden op. */
+  /** For each node, the leaf or open group that stands for it; -1 for a hidden op, or an idle layer with no weights. */
   standIn: number[];
 }
 
@@ -28,7 +28,12 @@ export function visible(model: Model, { collapsed, ops, rolled }: Detail): Visib
   model.nodes.forEach((node, id) => {
     if (rolled && node.repeatOf >= 0) standIn[id] = standIn[node.repeatOf] ?? -1;
     else if (node.parent >= 0 && !open.has(node.parent)) standIn[id] = standIn[node.parent];
-    else if (node.kind === "op" && !ops) standIn[id] = -1;
+    else if (
+      node.kind === "op"
+        ? !ops
+        : !node.ran && !node.totalParameters && node.parent >= 0 && model.nodes[node.parent].ran
+    )
+      standIn[id] = -1;
     else {
       standIn[id] = id;
       const hasInside = isGroup(model, id) || (node.parent < 0 && ops && model.children[id].length > 0);

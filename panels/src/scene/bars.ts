@@ -2,6 +2,7 @@
 
 import { Group } from "three";
 import { matches } from "../data/model";
+import { clamp } from "../data/scale";
 import type { Tile } from "../layout/layout";
 import type { Panel, State } from "../state";
 import { familyColour, mix, type Rgb, ramp, rgb, SIDES, type Side } from "../theme";
@@ -12,7 +13,7 @@ import { at, type Stage } from "./stage";
 /** The least value on the scale still gets a bar that shows beyond its tile. */
 const STUB = 0.1;
 /** Bars use this part of a ramp. Its ends are too close to the page and to the ink. */
-export const barShade = (share: number) => 0.25 + share * 0.65;
+export const barShade = (share: number) => 0.24 + share * 0.7;
 
 /** Negative for a bar that points down. */
 export function barLength(stage: Stage, state: State, side: Side, share: number): number {
@@ -88,7 +89,7 @@ export class Bars extends Group {
   private drawTile({ model, layout, detail }: Panel, stage: Stage, tile: Tile, colour: Rgb): void {
     const { kind, ran } = model.nodes[tile.id];
     const centre = at(stage, tile);
-    const width = Math.min(stage.barWidth * (stage.flat ? 1.2 : 1.55), stage.columnPitch * 0.88);
+    const width = Math.min(stage.barWidth * (stage.flat ? 1.2 : 1.5), stage.columnPitch * 0.88);
     const depth = stage.flat ? Math.min(stage.rowPitch * 0.1, 8) : width;
     const thickness = stage.flat ? 4 : Math.max(stage.barWidth * 0.1, 1);
     if (kind === "op") {
@@ -119,14 +120,14 @@ export class Bars extends Group {
       const point = at(stage, tile, height);
       return point.setX(point.x + shift);
     };
-    const head = Math.min(Math.max(width * 1.15, 5), 22);
+    const head = clamp(width * 1.15, 5, 18);
     if (value === 0) {
       this.rings.put(place(Math.sign(length) * head * (stage.flat ? 0.7 : 1)), head, head, head, colour);
       return;
     }
     const broken = value === Infinity;
     if (broken) this.diamonds.put(place(length), head, head * 1.3, head, colour);
-    const side = broken ? Math.max(width * 0.16, 1) : width;
+    const side = broken ? clamp(width * 0.16, 1, 2.5) : width;
     if (stage.flat) this.boxes.put(place(length / 2), side, 1, Math.abs(length), colour);
     else this.boxes.put(place(length / 2), side, Math.abs(length), side, colour);
   }

@@ -112,7 +112,7 @@ export class Ground extends Group {
           points.map((point) => point.clone().setY(point.y + 0.5)),
           rgb(theme.accent),
         );
-      } else if (style !== "crowded" && (roomy || style === "skip" || isLoose(source) || isLoose(target)))
+      } else if (style !== "crowded" && (roomy || isLoose(source) || isLoose(target)))
         stroke(points, colours[style]);
       if (style === "flow" && isLoose(target) && stage.columnPitch > 24) {
         const tip = points[points.length - 1].clone();

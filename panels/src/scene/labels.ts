@@ -119,7 +119,7 @@ function* ruler({ layout, fields, state }: Panel, stage: Stage, camera: Camera):
     const { ticks } = fields[side].scale;
     const point = (share: number) =>
       camera.project(at(stage, rulerFoot(layout), barLength(stage, state, side, share)).add(RULER_OFFSET));
-    const decade = Math.abs(point(1).y - point(0).y) / (ticks.length - 1);
+    const decade = Math.abs(point(ticks[1].share).y - point(ticks[0].share).y);
     const stride = Math.ceil((LINE + 3) / Math.max(decade, 0.01));
     for (let i = ticks.length - 1; i >= 0; i -= stride) {
       const { x, y } = point(ticks[i].share);
@@ -162,7 +162,8 @@ function* columns({ layout, state }: Panel, stage: Stage, camera: Camera): Itera
     const needed = (measure(numbers[numbers.length - 1]) + 9) / pitch;
     const stride = [1, 2, 4, 5, 10, 20, 50].find((step) => step >= needed) ?? 100;
     for (let i = 0; i < run.length; i += stride) yield line(numbers[i], "column", foot(run[i]), 0.5);
-    const caption = clipped(shortName((run[0].block?.name ?? "").replace(/\.?\d+$/, "")), 24);
+    // "h.3" is captioned "h", and "denseblock2.denselayer3" is captioned "denseblock2".
+    const caption = clipped(shortName((run[0].block?.name ?? "").replace(/\.[^.]*$|\d+$/, "")), 24);
     const middle = { ...run[0], x: (run[0].x + run[run.length - 1].x) / 2 };
     if (caption) yield line(caption, "caption", foot(middle, LINE + 2), 0.5);
   }

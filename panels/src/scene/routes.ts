@@ -56,17 +56,39 @@ function path(layout: Layout, stage: Stage, from: Tile, to: Tile): Pick<Route, "
     ];
     return { points: [start, ...corners.map((corner) => at(stage, corner)), end], style: "return" };
   }
-  if (ahead === 1 && to.column.block) {
+  const entering =
+    ahead > 0 &&
+    from.column.band === to.column.band &&
+    layout.columns.slice(from.column.index, to.column.index).every(({ block }) => !block);
+  if (to.column.block && (ahead === 1 || entering)) {
     // Up the gutter between two blocks, as the residual stream runs, with a branch to each reader.
     const gutter = [from, to].map(({ row }) => at(stage, { x: to.x - 0.5, row }));
-    return { points: [start, ...gutter, end], style: from.column.block ? "return" : "flow" };
+    return {
+      points: [start, ...gutter, end],
+      style: from.column.block || to.row > to.column.top ? "return" : "flow",
+    };
   }
   if (ahead === 1) {
     const half = (end.x - start.x) / 2;
     return { points: bent(along(half), along(-half)), style: "flow" };
   }
+  if (from.column.block && to.column.block && ahead > 0 && from.column.band === to.column.band) {
+    // Over the back of the terrain, and higher the longer it is, so that the skips of a U-Net nest.
+    const [out, back] = [from.x + 0.35, to.x - 0.35];
+    const corner = (x: number, row: number) => at(stage, { x, row });
+    const rise = stage.reach * 1.5 * Math.min((ahead * stage.columnPitch) / (stage.size.width * 0.7), 1);
+    const over = arc(stage, corner(out, from.column.top - 0.3), corner(back, to.column.top - 0.3), rise);
+    return { points: [start, corner(out, from.row), ...over, corner(back, to.row), end], style: "skip" };
+  }
   const rise = Math.min(start.distanceTo(end) * 0.3, stage.reach * 1.3);
-  const bow = () => at(stage, { x: 0, row: 0 }, ahead > 0 ? rise : -rise);
-  const lean = (end.x - start.x) / 5;
-  return { points: bent(bow().add(along(lean)), bow().add(along(-lean))), style: "skip" };
+  return { points: arc(stage, start, end, ahead > 0 ? rise : -rise), style: "skip" };
+}
+
+function arc(stage: Stage, start: Vector3, end: Vector3, rise: number): Vector3[] {
+  const handle = (share: number) =>
+    start
+      .clone()
+      .lerp(end, share)
+      .add(at(stage, { x: 0, row: 0 }, rise));
+  return new CubicBezierCurve3(start, handle(0.1), handle(0.9), end).getPoints(24);
 }

@@ -20,9 +20,9 @@ export interface Stage {
   titleLength: number;
 }
 
-const ELEVATION = 0.56;
+const ELEVATION = 0.47;
 const MAX_COLUMN_PITCH = 120;
-const MAX_ROW_PITCH = 330;
+const MAX_ROW_PITCH = 440;
 /** A view lower than this has no room for row titles. */
 export const TINY = 150;
 const CHARACTER_WIDTH = 5.5;
@@ -73,11 +73,11 @@ export function fit(layout: Layout, size: Size, flat: boolean, headroom: number)
     stage.columnPitch = across;
     stage.rowPitch = down / sin;
     // Among many rows a bar may reach into the next one, if the columns are far enough apart to leave a gap.
-    const overlap = flat ? 0.44 : clamp(Math.min(0.37 + rows * 0.032, 0.35 + across / 90), 0.42, 0.8);
+    const overlap = flat ? 0.44 : clamp(Math.min(0.33 + rows * 0.055, 0.3 + across / 60), 0.42, 0.95);
     stage.reach = (down * overlap) / (flat ? 1 : cos);
     stage.barWidth = flat
       ? Math.min(across * 0.62, 44)
-      : Math.min(across * (rows > 4 && across > 14 ? 0.42 : 0.6), stage.reach * 0.3 + 2, 30);
+      : Math.min(across * (rows > 4 && across > 14 ? 0.42 : 0.6), stage.reach * 0.22 + 2, 30);
     const box = extent(layout, stage, right, up, headroom);
     stage.centre = right.clone().multiplyScalar(box.x).addScaledVector(up, box.y);
     across = clamp((across * room.width) / box.width, 0.2, MAX_COLUMN_PITCH);

@@ -75,7 +75,7 @@ function draw(model: Model, baseline: Model | null, id: number, channel: Channel
   const runs = baseline ? [model, baseline] : [model];
   const series = runs.map((run) => curve(channel, model, id, run));
   if (!series.some((values) => values.some((value) => (channel.scale ? value > 0 : value >= 0)))) return null;
-  const scale = channel.scale ?? logScale(series, 1);
+  const scale = channel.scale ?? logScale(series, 0);
   const steps = runs.flatMap((run) => run.frames.steps);
   const [first, last] = [Math.min(...steps), Math.max(...steps)];
   const x = (step: number) => LEFT + ((step - first) / (last - first || 1)) * (WIDTH - LEFT - 4);

@@ -45,7 +45,17 @@ function Verdict({ panel }: { panel: Panel }) {
   const show = () => (finding ? explainFinding(panel, finding) : openRight(panel, "findings"));
   return (
     <button type="button" class="verdict" title={finding?.message} onClick={show}>
-      {last !== undefined && <Sign severity={finding?.severity ?? "healthy"} />}
+      {last !== undefined && (
+        <Sign
+          severity={
+            model.findings.some(({ severity }) => severity === "error")
+              ? "error"
+              : finding
+                ? "warning"
+                : "healthy"
+          }
+        />
+      )}
       <strong>{model.verdict}</strong>
       {last !== undefined && (
         <span class={finding ? "aside optional" : "aside"}>as of step {count(last)}</span>

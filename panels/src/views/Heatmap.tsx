@@ -3,7 +3,7 @@
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { frameOf } from "../data/findings";
 import { clipped, count } from "../data/format";
-import { heat, MAX_RATIO, standout } from "../data/heat";
+import { heat, RATIO_TICKS, standout } from "../data/heat";
 import { fullName } from "../data/model";
 import { clamp } from "../data/scale";
 import { tileOf } from "../layout/layout";
@@ -140,16 +140,14 @@ function colours(panel: Panel, side: Side) {
 function Caption({ panel, side }: { panel: Panel; side: Side }) {
   const { channel, scale } = panel.fields[side];
   const ratio = isRatio(panel);
-  const [from, to] = ratio
-    ? [`÷${MAX_RATIO}`, `×${MAX_RATIO}`]
-    : [scale.ticks[0].text, scale.ticks[scale.ticks.length - 1].text];
+
   return (
     <figcaption>
       <b class={side}>
         {channel.title}
         {ratio && (panel.state.ghostFrame === null ? " ÷ baseline" : " ÷ ghost")}
       </b>
-      <Ramp from={from} to={to} colour={colours(panel, side)} />
+      <Ramp ticks={ratio ? RATIO_TICKS : scale.ticks} colour={colours(panel, side)} />
     </figcaption>
   );
 }

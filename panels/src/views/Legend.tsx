@@ -1,5 +1,6 @@
 import { METRICS } from "../data/channels";
 import { count } from "../data/format";
+import type { Scale } from "../data/scale";
 import { barShade } from "../scene/bars";
 import type { Panel } from "../state";
 import { css, type Rgb, ramp, SIDES } from "../theme";
@@ -21,7 +22,7 @@ export function Legend({ panel }: { panel: Panel }) {
             <b class={side}>
               {side === "up" ? "↑" : "↓"} {channel.title}
             </b>
-            <Ramp from={scale.ticks[0].text} to={scale.ticks[scale.ticks.length - 1].text} colour={colour} />
+            <Ramp ticks={scale.ticks} colour={colour} />
           </span>
         );
       })}
@@ -51,13 +52,17 @@ export function MetricChoice({ panel: { state, set } }: { panel: Panel }) {
   );
 }
 
-export function Ramp({ from, to, colour }: { from: string; to: string; colour(share: number): Rgb }) {
-  const stops = [0, 0.25, 0.5, 0.75, 1].map((share) => css(colour(share)));
+/** The colours from the first tick to the last. */
+export function Ramp({ ticks, colour }: { ticks: Scale["ticks"]; colour(share: number): Rgb }) {
+  const [from, to] = [ticks[0], ticks[ticks.length - 1]];
+  const stops = [0, 0.25, 0.5, 0.75, 1].map((part) =>
+    css(colour(from.share + part * (to.share - from.share))),
+  );
   return (
     <span class="ramp">
-      {from}
+      {from.text}
       <i style={{ background: `linear-gradient(90deg,${stops.join()})` }} />
-      {to}
+      {to.text}
     </span>
   );
 }

@@ -10,8 +10,11 @@ export function Tree({ panel }: { panel: Panel }) {
   const within = useMemo(() => findingsWithin(model), [model]);
   const searching = state.query.trim() !== "";
   const ids = useMemo(() => {
-    const wanted = (id: number) =>
-      searching ? matches(model.nodes[id], state.query) : layout.standIn[id] === id;
+    const wanted = (id: number) => {
+      const node = model.nodes[id];
+      if (searching) return matches(node, state.query);
+      return (node.parent < 0 || layout.open.has(node.parent)) && !(detail.rolled && node.repeatOf >= 0);
+    };
     return modulesInTreeOrder(model).filter(wanted);
   }, [model, layout, state.query]);
 
