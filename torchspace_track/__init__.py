@@ -8,13 +8,17 @@ if TYPE_CHECKING:
     from .comparison import compare as compare
     from .diagnostics import Rules as Rules
     from .graph.autograd_dot import export_autograd_dot as export_autograd_dot
+    from .graph.ir import SCHEMA_VERSION as SCHEMA_VERSION
     from .recording.findings import Finding as Finding
     from .recording.result import Recording as Recording
     from .sources import load as load
+    from .tracing import SpaceRun as SpaceRun
     from .tracing import trace as trace
     from .tracing import view as view
     from .watcher import Watcher as Watcher
     from .watcher import watch as watch
+
+__version__ = "0.1.0"
 
 # Names are imported on first use, so that reading a recording never pays for torch.
 _HOMES = {
@@ -22,6 +26,8 @@ _HOMES = {
     "Finding": "recording.findings",
     "Recording": "recording.result",
     "Rules": "diagnostics",
+    "SCHEMA_VERSION": "graph.ir",
+    "SpaceRun": "tracing",
     "Watcher": "watcher",
     "compare": "comparison",
     "export_autograd_dot": "graph.autograd_dot",

@@ -15,6 +15,7 @@ import torch._dynamo
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
+from ..graph.compiled import count_tap, follow
 from .gradients import on_traced_gradient
 
 GradientSink = Callable[[int, Tensor], None]  # takes the index of an output, and the gradient there
@@ -39,12 +40,14 @@ def slot_for(site: Tapped) -> Tensor:
 
 
 def _inputs(slot: Tensor, tensors: list[Tensor]) -> None:
+    count_tap()
     if site := _sites.get(int(slot)):
         site.tapped_inputs(tensors)
 
 
 def _outputs(slot: Tensor, tensors: list[Tensor]) -> Tensor:
     """Returns a ticket, by which the gradients of this call find their way back."""
+    count_tap()
     ticket = next(_numbers)
     if (site := _sites.get(int(slot))) and (sink := site.tapped_outputs(tensors)):
         _sinks[ticket] = sink
@@ -71,8 +74,12 @@ def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> 
 
 
 _inputs_op = _define("inputs(Tensor slot, Tensor[] tensors) -> ()", _inputs, lambda *_: None)
-_outputs_op = _define("outputs(Tensor slot, Tensor[] tensors) -> Tensor", _outputs, lambda slot, _: slot.new_empty(1))
-_gradient_op = _define("gradient(Tensor ticket, int index, Tensor gradient) -> ()", _gradient, lambda *_: None)
+_outputs_op = _define(
+    "outputs(Tensor slot, Tensor[] tensors) -> Tensor", _outputs, lambda slot, _: slot.new_empty(1)
+)
+_gradient_op = _define(
+    "gradient(Tensor ticket, int index, Tensor gradient) -> ()", _gradient, lambda *_: None
+)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -84,12 +91,14 @@ def _plain(tensor: Tensor) -> Tensor:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 @torch.fx.node.has_side_effect
 def tap_inputs(slot: Tensor, tensors: list[Tensor], measured: bool) -> None:
+    follow()
     _inputs_op(slot, [_plain(tensor) for tensor in tensors] if measured else [])
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 @torch.fx.node.has_side_effect
 def tap_outputs(slot: Tensor, tensors: list[Tensor]) -> None:
+    follow()
     ticket = _outputs_op(slot, [_plain(tensor) for tensor in tensors])
 
     def tap_gradient(index: int, gradient: Tensor) -> None:

@@ -53,7 +53,9 @@ def gauge(tensor: Tensor, *, estimate: bool = False) -> Gauge | None:
 def norm(values: Tensor) -> Tensor:
     if values.numel() <= ONE_GO or not values.is_cpu:
         small = values.element_size() < 4
-        return vector_norm(values.float() if values.element_size() == 1 else values, dtype=torch.float32 if small else None)  # type: ignore[no-any-return]
+        return vector_norm(
+            values.float() if values.element_size() == 1 else values, dtype=torch.float32 if small else None
+        )  # type: ignore[no-any-return]
     return vector_norm(torch.stack([norm(chunk) for chunk in moments.flat_chunks(values, ONE_GO)]))  # type: ignore[no-any-return]
 
 

@@ -19,7 +19,13 @@ def on_gradient(tensor: Tensor, callback: Callback) -> RemovableHandle | None:
     if tensor.grad_fn is None:
         return tensor.register_hook(lambda gradient: None if gradient is None else callback(gradient))  # type: ignore[no-any-return]
     base = view_base(tensor)
-    if base is None or base.grad_fn is None or type(tensor) is not Tensor or tensor.is_nested or base.dtype != tensor.dtype:
+    if (
+        base is None
+        or base.grad_fn is None
+        or type(tensor) is not Tensor
+        or tensor.is_nested
+        or base.dtype != tensor.dtype
+    ):
         _on_node(tensor, callback)
         return None
     counter, start, part = _version_counter(tensor), version(tensor), _part_of(base, tensor)

@@ -61,7 +61,9 @@ def lift_for_one_call(layer: nn.Module) -> None:
     differently. It does not look for process-wide hooks, so one of those brings ours back.
     """
     tables = [table for module in layer.modules() for table in hook_tables(module)[:2]]
-    lifted = [(table, key, table.pop(key)) for table in tables for key in set(table) - set(dict(_theirs(table)))]
+    lifted = [
+        (table, key, table.pop(key)) for table in tables for key in set(table) - set(dict(_theirs(table)))
+    ]
 
     def restore(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if module is layer:

@@ -54,7 +54,9 @@ class Block:
 class Meter:
     blocks: list[Block] = field(default_factory=list)
     piece_count: int = 0
-    _waiting: dict[tuple[object, ...], list[tuple[int, Tensor]]] = field(default_factory=lambda: defaultdict(list))
+    _waiting: dict[tuple[object, ...], list[tuple[int, Tensor]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     _waiting_size: int = 0
 
     def add(self, tensor: Tensor, extras: Extras = PLAIN, *, stable: bool = False) -> Reading:
@@ -89,7 +91,9 @@ class Meter:
         for (*_, extras), group in waiting.items():
             assert isinstance(extras, Extras)
             stack = moments.working(torch.stack([values for _, values in group])).contiguous()
-            results = self._reduce([piece for piece, _ in group], stack.view(len(group), -1), extras.bounds, HIST_SAMPLE)
+            results = self._reduce(
+                [piece for piece, _ in group], stack.view(len(group), -1), extras.bounds, HIST_SAMPLE
+            )
             results.update(_shaped_results(stack, extras))
 
     def _add_large(self, values: Tensor, extras: Extras) -> None:
@@ -106,9 +110,14 @@ class Meter:
         self.blocks.append(Block([self.piece_count], count, {"moments": table, "sample": table[:, -1:]}))
         self.piece_count += 1
 
-    def _reduce(self, pieces: list[int], rows: Tensor, bounds: tuple[float, float] | None, sample: int) -> dict[str, Tensor]:
+    def _reduce(
+        self, pieces: list[int], rows: Tensor, bounds: tuple[float, float] | None, sample: int
+    ) -> dict[str, Tensor]:
         width = rows.shape[1]
-        results = {"moments": moments.moments(rows), "sample": rows[:, :: moments.sample_stride(width, sample)].clone()}
+        results = {
+            "moments": moments.moments(rows),
+            "sample": rows[:, :: moments.sample_stride(width, sample)].clone(),
+        }
         if bounds:
             results["saturated"] = moments.saturated_count(rows, bounds)
         self.blocks.append(Block(pieces, width, results))

@@ -11,16 +11,17 @@ from .internals import own_children, own_parameters
 Patterns = str | Iterable[str] | None
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_WRAPPED = frozenset(("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"))
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside the wrappers of DDP, torch.compile, checkpointing and FSDP."""
     while True:
-        keys = ("module",) if isinstance(module, _PARALLEL) else _WRAPPED.intersection(own_children(module))
+        inner = own_children(module)
+        keys = ["module"] if isinstance(module, _PARALLEL) else [key for key in _WRAPPED if key in inner]
         if not keys:
             return module
-        module = getattr(module, min(keys))
+        module = getattr(module, keys[0])
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -97,7 +98,9 @@ def _checked(option: str, given: Patterns, names: list[str]) -> list[str]:
         return []
     checked = [pattern for pattern in patterns if isinstance(pattern, str)]
     if checked != patterns:
-        raise TypeError(f"{option} takes a glob pattern such as 'encoder.*', or a list of them, not {given!r}.")
+        raise TypeError(
+            f"{option} takes a glob pattern such as 'encoder.*', or a list of them, not {given!r}."
+        )
     for pattern in checked:
         if not any(_matches(name, pattern) for name in names):
             examples = ", ".join(repr(name) for name in names[1:9])

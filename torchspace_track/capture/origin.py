@@ -38,7 +38,12 @@ def in_forward(last: Node, locate: Locate, owners: Mapping[int, str]) -> Origin 
     flaws.setdefault(last, "NaN")
     # A mask's -inf is intended. A logarithm's is not.
     first = next(
-        (node for node in nodes if flaws.get(node) in ("NaN", "inf") or (flaws.get(node) and _op(node) == "log")), None
+        (
+            node
+            for node in nodes
+            if flaws.get(node) in ("NaN", "inf") or (flaws.get(node) and _op(node) == "log")
+        ),
+        None,
     )
     if first is None:
         return None
@@ -56,7 +61,9 @@ def in_forward(last: Node, locate: Locate, owners: Mapping[int, str]) -> Origin 
     return Origin("forward", _module_of(culprit, nodes, locate, owners), _friendly(culprit), detail)
 
 
-def in_backward(last: Node, finite: Mapping[int, bool], locate: Locate, owners: Mapping[int, str]) -> Origin | None:
+def in_backward(
+    last: Node, finite: Mapping[int, bool], locate: Locate, owners: Mapping[int, str]
+) -> Origin | None:
     """The op behind which every parameter's gradient is spoiled. `finite` is by id of the parameter."""
     nodes = _nodes_behind(last)
     behind: dict[Node, set[bool]] = {}
@@ -125,7 +132,12 @@ def _module_of(culprit: Node, nodes: list[Node], locate: Locate, owners: Mapping
     if (name := locate(node_number(culprit))) is not None:
         return name
     number = node_number(culprit)
-    users = [(node_number(node), owners[id(leaf)]) for node in nodes for leaf in _leaves(node) if id(leaf) in owners]
+    users = [
+        (node_number(node), owners[id(leaf)])
+        for node in nodes
+        for leaf in _leaves(node)
+        if id(leaf) in owners
+    ]
     before = [name for at, name in users if at <= number][-1:]
     after = [name for at, name in users if at > number][:1]
     if before and (not after or _op(culprit) in MULTIPLYING or number in dict(users)):
@@ -150,7 +162,9 @@ def _inputs(node: Node) -> list[Node]:
 
 
 def _leaves(node: Node) -> list[Tensor]:
-    return [earlier.variable for earlier, _ in node.next_functions if earlier and hasattr(earlier, "variable")]
+    return [
+        earlier.variable for earlier, _ in node.next_functions if earlier and hasattr(earlier, "variable")
+    ]
 
 
 def _has_constant(node: Node) -> bool:
@@ -160,7 +174,11 @@ def _has_constant(node: Node) -> bool:
 def _divides_by_constant(node: Node) -> bool:
     """Attention divides its scores by a number."""
     divisor = dict(saved(node)).get("other") if _op(node) == "div" else None
-    return divisor is not None and not torch.as_tensor(divisor).requires_grad and bool(torch.as_tensor(divisor).all())
+    return (
+        divisor is not None
+        and not torch.as_tensor(divisor).requires_grad
+        and bool(torch.as_tensor(divisor).all())
+    )
 
 
 def _is_opaque(node: Node) -> bool:
@@ -178,4 +196,6 @@ def _op(node: Node) -> str:
 
 def _friendly(node: Node) -> str:
     op = _op(node)
-    return "scaled_dot_product_attention" if "attention" in op else FRIENDLY.get(op, op.removeprefix("native_"))
+    return (
+        "scaled_dot_product_attention" if "attention" in op else FRIENDLY.get(op, op.removeprefix("native_"))
+    )

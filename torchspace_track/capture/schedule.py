@@ -42,6 +42,10 @@ class Schedule:
             return True
         return False
 
+    def may_sample(self, step: int) -> bool:
+        """A guess, made before the step before it has ended."""
+        return self._due(step) or step < max(self._burst_end, self._phase_end)
+
     def can_burst(self, step: int) -> bool:
         return step >= self._burst_end and self._allowance >= BURST
 
@@ -51,7 +55,9 @@ class Schedule:
             self._allowance -= BURST
             self._burst_end = step + BURST
 
-    def ended(self, step: int, optimizers: Collection[int], sampled: bool, seconds: float, cost: float) -> None:
+    def ended(
+        self, step: int, optimizers: Collection[int], sampled: bool, seconds: float, cost: float
+    ) -> None:
         """A step took `seconds`, of which `cost` were ours."""
         self._allowance = min(self._allowance + ALLOWANCE_PER_STEP, ALLOWANCE)
         for optimizer in optimizers:
@@ -66,7 +72,9 @@ class Schedule:
         self._sample_costs.append(cost)
         self._step_times.append(seconds - cost)
         if self._auto and step - self._first >= DENSE_STEPS - 1:
-            self.interval = max(self._interval_for_cost(), _power_below((step - self._first) / SAMPLES_PER_DOUBLING))
+            self.interval = max(
+                self._interval_for_cost(), _power_below((step - self._first) / SAMPLES_PER_DOUBLING)
+            )
 
     def _due(self, step: int) -> bool:
         return step % self.interval == 0

@@ -30,7 +30,9 @@ class Switch:
 class Site:
     """One module, and its two hooks."""
 
-    def __init__(self, name: str, module: nn.Module, selected: bool, listener: Listener, switch: Switch) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, selected: bool, listener: Listener, switch: Switch
+    ) -> None:
         self.name, self.module, self.selected = name, weakref.ref(module), selected
         self.root = name == ""
         self.ran = False  # in a training pass
@@ -57,7 +59,9 @@ class Site:
         return self._listener.leave(self, tensors, True)
 
     def _taps(self) -> bool:
-        return torch.is_grad_enabled() and not torch.compiler.is_exporting() and (self.root or self._switch.on)
+        return (
+            torch.is_grad_enabled() and not torch.compiler.is_exporting() and (self.root or self._switch.on)
+        )
 
     @torch.compiler.disable
     def _before(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> None:
@@ -105,7 +109,9 @@ class Sites:
         self.remove()
         for name, module in modules.items():
             same = name in known and known[name].module() is module
-            site = known[name] if same else Site(name, module, self._selects(name), self._listener, self.switch)
+            site = (
+                known[name] if same else Site(name, module, self._selects(name), self._listener, self.switch)
+            )
             self.by_name[name] = site
             hook_tables.conceal(module)
         self._ids = [id(module) for module in modules.values()]

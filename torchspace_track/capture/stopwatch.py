@@ -27,7 +27,9 @@ class Stopwatch:
 
     def readings(self) -> list[float]:
         laps = zip(self._starts, self._stops, strict=False)
-        seconds = [stop - start if self._stream is None else start.elapsed_time(stop) / 1000 for start, stop in laps]
+        seconds = [
+            stop - start if self._stream is None else start.elapsed_time(stop) / 1000 for start, stop in laps
+        ]
         return list(accumulate(seconds, initial=0.0))
 
     def _now(self) -> Any:

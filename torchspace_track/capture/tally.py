@@ -136,7 +136,9 @@ def columns(tally: Tally) -> dict[str, NDArray[Any]]:
 
     rms = np.hypot(tally.mean, tally.std)
     # Rounding up keeps a rare value visible.
-    shares = np.ceil(255 * tally.hist / np.maximum(tally.hist.sum(1, keepdims=True), 1) - 1e-9).astype(np.uint8)
+    shares = np.ceil(255 * tally.hist / np.maximum(tally.hist.sum(1, keepdims=True), 1) - 1e-9).astype(
+        np.uint8
+    )
     units = np.array([0 if fired is None else len(fired) for fired in tally.peaks])
     alive = np.array([0 if fired is None else np.count_nonzero(fired) for fired in tally.peaks])
     in_range = (rms > 1e-14) & (rms < 1e14) & (tally.finite == tally.numel)  # `common` is a float32 square
@@ -154,7 +156,9 @@ def columns(tally: Tally) -> dict[str, NDArray[Any]]:
         "hist": np.array([row.tobytes() for row in shares], object),
         "hist_top": np.where(tally.top == NO_TOP, 0, tally.top),
         "units": units,
-        "fired": np.array([b"" if fired is None else np.packbits(fired).tobytes() for fired in tally.peaks], object),
+        "fired": np.array(
+            [b"" if fired is None else np.packbits(fired).tobytes() for fired in tally.peaks], object
+        ),
         "dead_frac": 1 - alive / units,
         "saturated_frac": tally.saturated / tally.numel,
         "spread": np.where(in_range, spread, np.nan),

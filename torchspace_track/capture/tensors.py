@@ -72,7 +72,9 @@ def stored_values(tensor: Tensor) -> Tensor:
     elif values.is_quantized:
         values = values.dequantize()
     if type(values) is not Tensor or values.is_meta:
-        raise Unmeasurable("a meta tensor has no values" if values.is_meta else f"cannot read a {type(values).__name__}")
+        raise Unmeasurable(
+            "a meta tensor has no values" if values.is_meta else f"cannot read a {type(values).__name__}"
+        )
     return values.abs() if values.is_complex() else values
 
 

@@ -1,0 +1,84 @@
+"""Decides which passes the graph is traced from: the first, and later ones that take a new branch."""
+
+from typing import Any
+
+from torch import nn
+
+from ..faults import Notes
+from ..graph.builder import GraphBuilder
+from .passes import Call
+from .sites import Arguments
+
+MAX_PENDING_PASSES = 4
+TRIES = 4  # sampled steps that are traced in the hope of meeting a new branch again
+MAX_TRACED_STEPS = 64
+
+
+class Structure:
+    def __init__(self, notes: Notes, collect_attributes: bool) -> None:
+        self.builder: GraphBuilder
+        self.tracing = True
+        self._guard = notes.guard("the graph")
+        self._attributes = collect_attributes
+
+    def follow(self, model: nn.Module, modules: dict[str, nn.Module]) -> None:
+        """Start on a model, or start again after its modules were replaced."""
+        self.builder = GraphBuilder(model, collect_attributes=self._attributes, names=modules)
+        self._known: set[tuple[str, int]] = set()
+        self._unlinked: set[tuple[str, int]] = set()
+        self._pending: list[tuple[Call, bool]] = []  # with whether it was traced
+        self._passes, self._training = 0, True
+        self._tries, self._traced_steps = TRIES, 0
+        self.tracing = True
+
+    def begin_step(self, sampled: bool) -> None:
+        if self._known:
+            self.tracing = (
+                sampled and bool(self._unlinked) and self._tries > 0 and self._traced_steps < MAX_TRACED_STEPS
+            )
+            self._tries -= self.tracing
+            self._traced_steps += self.tracing
+
+    def begin_pass(self, training: bool) -> None:
+        if self._pending and (training != self._training or self._passes >= MAX_PENDING_PASSES):
+            self.discard()  # no backward came for these
+        self._passes += 1
+        self._training = training
+
+    def enter(self, call: Call, args: Arguments, kwargs: dict[str, Any], tapped: bool) -> None:
+        if not (call.site.selected or call.site.root):
+            return
+        traced = self.tracing and not tapped
+        if traced or (call.site.name, call.index) not in self._known:
+            self._pending.append((call, traced or tapped))
+        if traced and (module := call.site.module()) is not None:
+            with self._guard:
+                self.builder.enter(call.site.name, call.index, module, args, kwargs)
+
+    def leave(self, call: Call, output: Any, tapped: bool) -> None:
+        shown = call.site.selected or call.site.root
+        if self.tracing and shown and not tapped and (module := call.site.module()) is not None:
+            with self._guard:
+                self.builder.leave(call.site.name, call.index, module, output)
+
+    def commit(self) -> None:
+        """The passes since the last commit were training."""
+        if not self._pending:
+            return
+        pending, self._pending, self._passes = self._pending, [], 0
+        with self._guard:
+            self.builder.commit()
+        for call, linked in pending:
+            key = call.site.name, call.index
+            call.site.ran = True
+            self._known.add(key)
+            self.builder.sighted(*key)
+            if linked:
+                self._unlinked.discard(key)
+            else:
+                self._unlinked.add(key)
+                self._tries = TRIES
+
+    def discard(self) -> None:
+        self._pending, self._passes = [], 0
+        self.builder.discard()
