@@ -55,8 +55,8 @@ export const THEMES = { light: LIGHT, dark: DARK };
 export const FAMILIES: [title: string, pattern: RegExp, colour: string][] = [
   ["normalisation", /norm/i, "#8fd3e8"],
   ["attention, recurrent", /attention|attn|lstm|gru|rnn/i, "#d68cc0"],
-  ["convolution", /^(lazy)?conv(transpose)?\dd/i, "#2f62c9"],
-  ["linear, embedding", /linear|embed/i, "#5c9ff0"],
+  ["convolution", /Conv(Transpose)?\dd/, "#2f62c9"],
+  ["linear, embedding", /linear|embed|^conv1d$/i, "#5c9ff0"],
   ["activation", /elu|silu|glu|tanh|sigmoid|soft|swish|mish|activation/i, "#c5cfdc"],
   ["other", /(?:)/, "#76828f"],
 ];

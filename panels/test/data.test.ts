@@ -103,7 +103,7 @@ test("numbers and names are short", () => {
     ["0", "1235", "1e5", "1.5e-30", "-2e10"],
   );
   assert.deepEqual(
-    [count(1234567), duration(0.0123), clipped("a.b.layer", 6)],
+    [count(1234567), duration(0.0123), clipped("a.b.layer", 7)],
     ["1,234,567", "12.3 ms", "…layer"],
   );
   assert.deepEqual(["model.h.3", "layer1.0.2", "0"].map(shortName), ["h.3", "layer1.0.2", "0"]);

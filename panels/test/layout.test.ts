@@ -97,6 +97,16 @@ test("a flat chain of alternating layers becomes a terrain", () => {
   assert.deepEqual([titles(layout), layout.columns.length], [["Linear", "Tanh"], 50]);
 });
 
+test("a pooling now and then does not break such a terrain", () => {
+  const layers = times(9, (i) => [
+    `conv${i}:Conv2d`,
+    `act${i}:ReLU`,
+    ...(i % 3 === 2 ? [`pool${i}:MaxPool2d`] : []),
+  ]);
+  const layout = laidOut(modelOf([...layers, "flat:Flatten", "head:Linear"]));
+  assert.deepEqual([titles(layout), layout.columns.length], [["Conv2d", "ReLU", "MaxPool2d"], 11]);
+});
+
 test("branches get lanes, and a skip does not bend the chain", () => {
   const edges = ["a b", "a c", "b d", "c d", "d e", "e f", "d f"].map(
     (edge) => edge.split(" ") as [string, string],

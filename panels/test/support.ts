@@ -19,6 +19,8 @@ export function modelOf(modules: string[], edges?: [string, string][]): Model {
     (name, id): Node => ({
       ...sick.nodes[idOf(sick, "embed")],
       name,
+      totalParameters: 1,
+      parameters: [],
       type: id ? modules[id - 1].split(":")[1] : "Net",
       parent: id ? (position.get(name.split(".").slice(0, -1).join(".")) ?? 0) : -1,
     }),

@@ -1,3 +1,5 @@
+import { shortName } from "./model";
+
 export function number(value: number, digits = 4): string {
   if (Number.isNaN(value)) return "–";
   if (!Number.isFinite(value)) return "NaN/Inf";
@@ -33,7 +35,10 @@ export function stepRange(first: number, last: number): string {
   return last > first ? `steps ${count(first)}–${count(last)}` : `step ${count(first)}`;
 }
 
-/** Keeps the end, which is the part that tells dotted names apart. */
+/** Leaves out the first parts of a dotted name, which tell least, and then the end of what remains. */
 export function clipped(text: string, length: number): string {
-  return text.length <= length ? text : `…${[...text].slice(1 - length).join("")}`;
+  if (text.length <= length) return text;
+  const dot = text.indexOf(".", text.length - length);
+  const fits = dot >= 0 && /\D/.test(text.slice(dot + 1));
+  return fits ? `…${text.slice(dot + 1)}` : `${[...shortName(text)].slice(0, length - 1).join("")}…`;
 }

@@ -51,7 +51,9 @@ function findStages(model: Model, likeness: Map<number, string>): Set<number> {
       if (members.length < 2 || !flowsInto(model, members[0], members[1])) continue;
       for (const member of members) chained[id] += layers[member] - chained[member];
     }
-    if (chained[id] > 0.6 * layers[id]) stages.add(id);
+    const wrapper =
+      CONTAINERS.has(nodes[id].type) && children[id].length === 1 && likeness.has(children[id][0]);
+    if (wrapper || chained[id] > 0.6 * layers[id]) stages.add(id);
     if (nodes[id].kind === "module") layers[id] ||= 1;
   }
   return stages;

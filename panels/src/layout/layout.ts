@@ -55,9 +55,11 @@ interface Draft {
 }
 
 /** In pixels: what a column and a row need in order to read well. */
-const COMFORT = { block: 11, loose: 54, row: 34 };
+const COMFORT = { block: 11, loose: 54, row: 55 };
 /** In pixels: the room for all the row titles of a terrain, and for the last one alone. */
 const TITLES = { all: 110, last: 62 };
+/** A view lower than this has no room for row titles. */
+export const TINY = 150;
 const OP_ROW = 0.45;
 /** Between two bands lie the bars of both, and the labels of the first. */
 const BAND_GAP = { rows: 1.15, pixels: 32 };
@@ -71,7 +73,7 @@ export function layOut(model: Model, blocks: Map<number, string>, detail: Detail
     blockOf[id] = drawn.has(id) ? id : (blockOf[node.parent] ?? -1);
   });
   const flow = links(model, shown, blockOf);
-  const bands = wrap(drafts(model, parts, flow), frame);
+  const bands = wrap(drafts(model, parts, flow, frame), frame);
   return { ...place(bands, frame), links: flow, standIn: shown.standIn, open: shown.open };
 }
 
@@ -85,15 +87,16 @@ export function tileOf(model: Model, layout: Layout, id: number): Tile | undefin
   return layout.tiles.get(shown ?? -1);
 }
 
-function drafts(model: Model, parts: Stretch[], flow: Link[]): Draft[] {
+function drafts(model: Model, parts: Stretch[], flow: Link[], frame: Size): Draft[] {
   const blockCount = parts.reduce((sum, part) => sum + ("blocks" in part ? part.blocks.length : 0), 0);
   // Loose nodes carry their own labels, so beside many narrow blocks they get more room.
   const looseWidth = Math.min(Math.max(blockCount / 18, 1), 2.5);
-  // Beside a terrain rows are low, and a lane needs room for its label too.
-  const laneRows = blockCount ? 1.7 : 1;
+  // Beside a deep terrain rows are low, and a lane needs room for its label too.
+  const laneRows = parts.some((part) => "blocks" in part && part.rows.length > 3) ? 1.9 : 1;
   return parts.flatMap((part): Draft[] => {
     if ("blocks" in part) return terrainDrafts(model, part);
-    const all = ranks(part.loose, flow);
+    // A tiny view has no height to spare for lanes.
+    const all = frame.height < TINY ? part.loose.map((id) => [{ id, lane: 0 }]) : ranks(part.loose, flow);
     const lanes = all.flatMap((rank) => rank.map(({ lane }) => lane));
     const [first, last] = [lanes.reduce((a, b) => Math.min(a, b)), lanes.reduce((a, b) => Math.max(a, b))];
     return all.map((rank) => ({
@@ -118,7 +121,9 @@ function terrainDrafts(model: Model, terrain: Terrain): Draft[] {
 /** The fewest bands in which the columns read about as well as they can in this frame. */
 function wrap(columns: Draft[], frame: Size): Draft[][] {
   const total = sum(columns.map((column) => column.width));
-  const wanted = sum(columns.map((column) => (column.block ? COMFORT.block : COMFORT.loose)));
+  const wanted = sum(
+    columns.map((column) => (column.block ? COMFORT.block : Math.min(COMFORT.loose, frame.width / 13))),
+  );
   let best = { bands: [] as Draft[][], comfort: 0 };
   for (let count = 1; count <= Math.min(columns.length, 40); count++) {
     const bands = Array.from({ length: count }, (): Draft[] => []);
@@ -127,7 +132,8 @@ function wrap(columns: Draft[], frame: Size): Draft[][] {
       bands[Math.floor(((x + column.width / 2) / total) * count)].push(column);
       x += column.width;
     }
-    const comfort = Math.min((frame.width * count) / wanted, rowPixels(bands, frame) / COMFORT.row, 1);
+    const comfort =
+      Math.min((frame.width * count) / wanted, 1) * Math.min(rowPixels(bands, frame) / COMFORT.row, 1);
     if (comfort > best.comfort * 1.2) best = { bands: bands.filter((band) => band.length), comfort };
   }
   return best.bands;
@@ -169,7 +175,8 @@ function place(bands: Draft[][], frame: Size): Pick<Layout, "columns" | "tiles" 
       // A terrain ends. What follows goes on just below its last row, which leaves the side to the titles.
       flowRow = depth + Math.min(depth / 12, 0.6);
       const next = drafts.findIndex((draft, index) => index > at && draft.terrain);
-      if (next >= 0 && titles(drafts[next].terrain) === titles(terrain)) return;
+      if (!depth || frame.height < TINY || (next >= 0 && titles(drafts[next].terrain) === titles(terrain)))
+        return;
       rowTitles.push(
         ...terrain.rows.map(({ title }, index) => ({ text: title, x: column.x, row: top + rows[index] })),
       );

@@ -17,7 +17,12 @@ const MAX_UNROLLED_CALLS = 240;
 export function openingDetail(model: Model, blocks: Map<number, string>, frame: Size): Detail {
   const repeats = model.nodes.filter((node) => node.kind === "module" && node.repeatOf >= 0).length;
   const rolled = repeats > MAX_UNROLLED_CALLS;
-  const collapsed = new Set<number>();
+  // A group that holds all its weights itself, like fused experts, tells more than the helpers inside it.
+  const selfContained = (id: number) =>
+    model.nodes[id].parent >= 0 &&
+    model.nodes[id].parameters.length > 0 &&
+    model.children[id].every((child) => !model.nodes[child].totalParameters);
+  const collapsed = new Set([...model.nodes.keys()].filter((id) => isGroup(model, id) && selfContained(id)));
   const ops = visible(model, { collapsed, rolled, ops: true }).leaves.length <= MAX_NODES_WITH_OPS;
   const detail = { collapsed, rolled, ops: ops && frame.height >= 200 };
   const depths = model.nodes.map(() => 0);
@@ -32,16 +37,18 @@ export function openingDetail(model: Model, blocks: Map<number, string>, frame: 
     for (const group of groups) if (depths[group] === deepest) collapsed.add(group);
     return groups.length > 0;
   };
-  const maxRows = clamp(frame.height / MIN_ROW, 5, MAX_ROWS);
+  const maxRows = clamp(frame.height / MIN_ROW, 3, MAX_ROWS);
   for (let closing = true; closing; ) {
     const shown = visible(model, detail);
     const tall = stretches(model, shown, blocks).flatMap((part) =>
       "blocks" in part && part.blocks[0].id >= 0 && part.rows.length > maxRows ? [part] : [],
     );
-    for (const terrain of tall)
-      closeInnermost(terrain.blocks.flatMap(({ cells }) => cells.map(({ id }) => id)));
+    const inBlock = (id: number) => ancestors(model, id).some((above) => blocks.has(above));
+    const closed = tall.map(({ blocks }) =>
+      closeInnermost(blocks.flatMap(({ cells }) => cells.map(({ id }) => id)).filter(inBlock)),
+    );
     const crowded = shown.leaves.length > (frame.width * frame.height) / MIN_TILE_AREA;
-    closing = tall.length > 0 || (crowded && closeInnermost(shown.leaves));
+    closing = closed.includes(true) || (crowded && closeInnermost(shown.leaves));
   }
   return detail;
 }

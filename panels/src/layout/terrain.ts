@@ -1,6 +1,6 @@
 /** Splits the flow into stretches: terrains of repeated blocks, and the loose nodes between them. */
 
-import { append, type Model, shortName, typeOf } from "../data/model";
+import { append, isGroup, type Model, shortName } from "../data/model";
 import type { Visible } from "./visible";
 
 interface Cell {
@@ -41,7 +41,7 @@ export function stretches(model: Model, shown: Visible, likeness: Map<number, st
   let loose: number[] = [];
   for (let at = 0; at < units.length; at++) {
     const run = likeRun(units, at, likeness);
-    if (run.length < 2 || !run.some((index) => shown.open.has(units[index]))) {
+    if (run.length < 2) {
       loose.push(...(members.get(units[at]) ?? []));
       continue;
     }
@@ -73,26 +73,25 @@ function likeRun(units: number[], start: number, likeness: Map<number, string>):
 
 function block(model: Model, id: number, before: number[], inside: number[]): Block {
   const { name, call } = model.nodes[id];
-  const seen = new Map<string, number>();
-  const cell = (member: number, title: string, place: string): Cell => {
-    seen.set(place, (seen.get(place) ?? 0) + 1);
-    return { id: member, title, key: `${place} ${seen.get(place)}` };
-  };
-  const leading = (member: number) => {
+  const leading = (member: number): Cell => {
     const title = model.nodes[member].type || model.nodes[member].name;
-    return cell(member, title, `before ${title}`);
+    return { id: member, title, key: `before ${title}` };
   };
-  const inner = (member: number) => {
+  const inner = (member: number): Cell => {
     const node = model.nodes[member];
     const path = node.name.startsWith(`${name}.`) ? node.name.slice(name.length + 1) : node.name;
-    const title = /^[\d.]+$/.test(path) ? `${path} ${node.type}` : path;
-    return cell(member, title, node.kind === "op" ? `${model.nodes[node.parent].type} ${title}` : title);
+    const title = /^(.{0,6}\.)?\d+$/.test(path) && !isGroup(model, member) ? `${path} ${node.type}` : path;
+    return {
+      id: member,
+      title,
+      key: node.kind === "op" ? `${model.nodes[node.parent].type} ${title}` : title,
+    };
   };
   const cells = [...before.map(leading), ...inside.filter((member) => member !== id).map(inner)];
   return {
     id,
     name: call ? `${name}.call.${call + 1}` : name,
-    cells: [...cells, cell(id, "output", "")],
+    cells: numbered([...cells, { id, title: "output", key: "" }]),
   };
 }
 
@@ -114,39 +113,58 @@ function terrain(model: Model, blocks: Block[]): Terrain {
 
 /** A flat chain such as Linear, ReLU, Linear, ReLU... has no block modules, but repeats all the same. */
 function withMotifs(model: Model, ids: number[]): Stretch[] {
-  const types = ids.map((id) => model.nodes[id].type || model.nodes[id].name);
+  const titles = ids.map((id) => {
+    const { name, type } = model.nodes[id];
+    return model.calls.get(name)?.length === 1 && type ? type : shortName(name);
+  });
   const result: Stretch[] = [];
   let done = 0;
   for (let at = 0; at < ids.length; at++) {
-    const [period, repeats] = motifAt(types, at);
-    if (!period) continue;
-    const blocks = Array.from({ length: repeats }, (_, i) =>
-      motif(model, ids.slice(at + i * period, at + (i + 1) * period)),
-    );
+    const cuts = model.nodes[ids[at]].totalParameters ? motifCuts(titles, at) : [];
+    if (!cuts.length) continue;
+    const blocks = cuts.slice(1).map((end, i): Block => {
+      const { name, call } = model.nodes[ids[cuts[i]]];
+      const cells = ids
+        .slice(cuts[i], end)
+        .map((id, j) => ({ id, title: titles[cuts[i] + j], key: titles[cuts[i] + j] }));
+      return {
+        id: -1,
+        name: model.calls.get(name)?.length === 1 ? name : `call.${call + 1}`,
+        cells: numbered(cells),
+      };
+    });
     result.push({ loose: ids.slice(done, at) }, terrain(model, blocks));
-    done = at + period * repeats;
+    done = cuts[cuts.length - 1];
     at = done - 1;
   }
   result.push({ loose: ids.slice(done) });
   return result.filter((stretch) => "blocks" in stretch || stretch.loose.length);
 }
 
-function motifAt(types: string[], start: number): [period: number, repeats: number] {
-  for (let period = 2; period <= MOTIF.longest; period++) {
-    if (new Set(types.slice(start, start + period)).size < 2) continue;
-    let end = start + period;
-    while (end < types.length && types[end] === types[end - period]) end++;
-    const repeats = Math.floor((end - start) / period);
-    if (repeats >= MOTIF.repeats && repeats * period >= MOTIF.nodes) return [period, repeats];
+/** Cuts a chain before each layer like the one at `start`. Empty unless that gives many similar pieces. */
+function motifCuts(titles: string[], start: number): number[] {
+  const cuts = [start];
+  const seen = new Set<string>();
+  for (let from = start; titles[from] === titles[start]; from = cuts[cuts.length - 1]) {
+    const last = Math.min(from + MOTIF.longest, titles.length);
+    let [end, novel] = [from + 1, 0];
+    while (end < last && titles[end] !== titles[start]) novel += Number(!seen.has(titles[end++]));
+    // A piece may bring one new kind of layer, such as a pooling. Any more belong to what follows the motif.
+    if (from > start && (novel > 1 || titles[end] !== titles[start])) {
+      for (end = from + 1; end < last && titles[end] !== titles[start] && seen.has(titles[end]); ) end++;
+    }
+    if (end - from < 2) break;
+    for (const title of titles.slice(from, end)) seen.add(title);
+    cuts.push(end);
   }
-  return [0, 0];
+  return cuts.length > MOTIF.repeats && cuts[cuts.length - 1] - start >= MOTIF.nodes ? cuts : [];
 }
 
-function motif(model: Model, ids: number[]): Block {
-  const nodes = ids.map((id) => model.nodes[id]);
-  const first = nodes.find((node) => node.kind === "module") ?? nodes[0];
-  const looped = model.calls.get(first.name)?.length !== 1;
-  const title = (at: number) => (looped || !nodes[at].type ? shortName(nodes[at].name) : typeOf(nodes[at]));
-  const cells = ids.map((id, at) => ({ id, key: String(at), title: title(at) }));
-  return { id: -1, name: looped ? `call.${first.call + 1}` : first.name, cells };
+/** Tells apart the cells of one block that have the same key, such as two calls of one ReLU. */
+function numbered(cells: Cell[]): Cell[] {
+  const seen = new Map<string, number>();
+  return cells.map((cell) => {
+    seen.set(cell.key, (seen.get(cell.key) ?? 0) + 1);
+    return { ...cell, key: `${cell.key} ${seen.get(cell.key)}` };
+  });
 }

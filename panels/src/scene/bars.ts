@@ -52,7 +52,8 @@ export class Bars extends Group {
 
     for (const tile of layout.tiles.values()) {
       const faded = (colour: Rgb) => (!found || found.has(tile.id) ? colour : mix(colour, page, 0.85));
-      const own = mix(rgb(familyColour(model.nodes[tile.id])), page, 0.35);
+      const node = model.nodes[tile.id];
+      const own = node.kind === "op" ? rgb(theme.muted) : mix(rgb(familyColour(node)), page, 0.25);
       this.drawTile(panel, stage, tile, faded(blamed.get(tile) ?? touched.get(tile) ?? own));
       const alarm = blamed.get(tile);
       if (alarm) this.drawHalo(stage, tile, alarm, 1);

@@ -12,7 +12,7 @@ import type { Camera, Pixel } from "./camera";
 import { RULER_OFFSET } from "./ground";
 import type { Mark } from "./marks";
 import { type Box, placeLabels, type Wish } from "./placement";
-import { at, rulerFoot, type Stage, TINY } from "./stage";
+import { at, rulerFoot, type Stage } from "./stage";
 
 interface Text extends Wish {
   text: string;
@@ -32,7 +32,7 @@ export const FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Roboto, Aria
 export function labels(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]): Label[] {
   const wishes = [...callouts(panel, stage, camera, marks)];
   if (panel.state.labels) {
-    for (const source of [ruler, rows, columns, tiles]) wishes.push(...source(panel, stage, camera));
+    for (const source of [ruler, rows, columns, tiles, cells]) wishes.push(...source(panel, stage, camera));
   }
   return placeLabels(wishes, stage.size);
 }
@@ -76,11 +76,8 @@ function* callouts(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]): I
     const skyline = camera.project(
       at(stage, { x: tile.x, row: tile.column.top }, barLength(stage, state, "up", 1)),
     ).y;
-    const heights = [
-      Math.max(Math.min(skyline - 8, anchor.y - 12) - CALLOUT, 1),
-      anchor.y - CALLOUT - 16,
-      anchor.y - CALLOUT - 40,
-    ];
+    const high = Math.max(Math.min(skyline - 8, anchor.y - 12) - CALLOUT, 1);
+    const heights = [...(skyline > 0 ? [high] : []), anchor.y - CALLOUT - 16, anchor.y - CALLOUT - 40];
     const above = heights.filter((y) => y + CALLOUT < anchor.y - 3).map((y) => ({ x, y }));
     const beside = [anchor.x + 16, anchor.x - width - 16].map((side) => ({
       x: side,
@@ -131,11 +128,17 @@ function* ruler({ layout, fields, state }: Panel, stage: Stage, camera: Camera):
 }
 
 function* rows({ layout }: Panel, stage: Stage, camera: Camera): Iterable<Text> {
-  if (stage.size.height < TINY) return;
   for (const title of layout.rowTitles) {
-    const { x, y } = camera.project(at(stage, title));
-    const point = { x: x + stage.barWidth * camera.lens.zoom + 7, y: y - LINE / 2 };
-    yield line(clipped(title.text, stage.titleLength), "row", point, 0);
+    const [end, before] = [title.x, title.x - 1].map((x) => camera.project(at(stage, { x, row: title.row })));
+    const text = clipped(title.text, stage.titleLength);
+    const x = end.x + stage.barWidth * camera.lens.zoom + 7;
+    // If the row runs out of the view, its title slides along it to the edge.
+    const slide =
+      camera.lens.zoom > 1 && layout.bandEnds.length === 1
+        ? Math.max(x + measure(text) + 4 - stage.size.width, 0)
+        : 0;
+    const y = end.y - (slide && (slide * (end.y - before.y)) / (end.x - before.x));
+    yield line(text, slide ? "row pinned" : "row", { x: x - slide, y: y - LINE / 2 }, 0);
   }
 }
 
@@ -162,10 +165,10 @@ function* columns({ layout, state }: Panel, stage: Stage, camera: Camera): Itera
     const needed = (measure(numbers[numbers.length - 1]) + 9) / pitch;
     const stride = [1, 2, 4, 5, 10, 20, 50].find((step) => step >= needed) ?? 100;
     for (let i = 0; i < run.length; i += stride) yield line(numbers[i], "column", foot(run[i]), 0.5);
-    // "h.3" is captioned "h", and "denseblock2.denselayer3" is captioned "denseblock2".
-    const caption = clipped(shortName((run[0].block?.name ?? "").replace(/\.[^.]*$|\d+$/, "")), 24);
+    const parent = (run[0].block?.name ?? "").replace(/\.[^.]*$|\d+$/, "");
+    const caption = measure(parent) < run.length * pitch ? parent : clipped(shortName(parent), 24);
     const middle = { ...run[0], x: (run[0].x + run[run.length - 1].x) / 2 };
-    if (caption) yield line(caption, "caption", foot(middle, LINE + 2), 0.5);
+    if (caption) yield line(caption, "caption", foot(middle, LINE + 1), 0.5, [0, 3, 6, 9]);
   }
 }
 
@@ -186,7 +189,16 @@ function* tiles(panel: Panel, stage: Stage, camera: Camera): Iterable<Text> {
     const calls = detail.rolled
       ? (model.calls.get(node.name) ?? []).filter((id) => layout.standIn[id] === tile.id)
       : [];
-    const text = clipped(typed, 22) + (calls.length > 1 ? ` ×${calls.length}` : "");
+    const turn = node.repeatOf >= 0 ? ` #${node.call + 1}` : "";
+    const text = clipped(typed, 22) + (calls.length > 1 ? ` ×${calls.length}` : turn);
+    // A terrain leans over the space below the tiles that lead into it.
+    const wall = layout.columns
+      .slice(tile.column.index, tile.column.index + 4)
+      .find(({ block, top, bottom }) => block && top <= tile.row && tile.row < bottom - 2);
+    if (wall) {
+      const edge = camera.project(at(stage, { x: wall.x - 0.5, row: tile.row + 1.5 })).x;
+      point.x = clamp(edge - measure(text) / 2, point.x - measure(text) / 2, point.x);
+    }
     yield line(
       text,
       node.kind === "module" && node.ran ? "tile" : "minor",
@@ -195,15 +207,22 @@ function* tiles(panel: Panel, stage: Stage, camera: Camera): Iterable<Text> {
       pitch > 22 ? [0, LINE] : [0],
     );
   }
-  // Close up, the titles of rows and columns are out of view, and there is room to name each tile.
-  if (camera.lens.zoom < 1.4 || pitch < 60) return;
+}
+
+/** Close up, the titles of rows and columns are out of view, and there is room to name each tile. */
+function* cells({ layout }: Panel, stage: Stage, camera: Camera): Iterable<Text> {
+  const pitch = stage.columnPitch * camera.lens.zoom;
+  if (camera.lens.zoom < 1.4 || pitch < 110) return;
   for (const { block, tiles } of layout.columns) {
     for (const [i, { title }] of block?.cells.entries() ?? []) {
       const { x, y } = camera.project(at(stage, tiles[i]));
       const gap = stage.barWidth * camera.lens.zoom * 0.9;
-      const text = clipped(title, Math.floor((pitch - gap * 1.6) / 5.8));
-      if (text.length >= Math.min(title.length, 7))
-        yield line(text, "minor", { x: x + gap, y: y - LINE / 2 }, 0);
+      yield line(
+        clipped(title, Math.floor((pitch - gap * 1.6) / 5.8)),
+        "minor",
+        { x: x + gap, y: y - LINE / 2 },
+        0,
+      );
     }
   }
 }

@@ -1,7 +1,7 @@
 /** The path of each link across the plane. */
 
 import { CubicBezierCurve3, Vector3 } from "three";
-import { append } from "../data/model";
+import { append, type Model } from "../data/model";
 import type { Layout, Tile } from "../layout/layout";
 import { at, type Stage } from "./stage";
 
@@ -16,7 +16,7 @@ export interface Route {
 /** A mask or a position code that feeds every block would bury the scene in arcs. */
 const MAX_SKIPS_PER_TILE = 4;
 
-export function routes(layout: Layout, stage: Stage): Route[] {
+export function routes(model: Model, layout: Layout, stage: Stage): Route[] {
   const result: Route[] = [];
   const skips = new Map<number, Route[]>();
   for (const [source, target] of layout.links) {
@@ -24,6 +24,13 @@ export function routes(layout: Layout, stage: Stage): Route[] {
     if (!from || !to) continue;
     const route = { source, target, ...path(layout, stage, from, to) };
     result.push(route);
+    // Labels and masks go straight from the input to far-away places.
+    if (
+      route.style === "skip" &&
+      model.nodes[source].kind === "input" &&
+      !model.nodes[source].outputs[0]?.dtype.includes("float")
+    )
+      route.style = "crowded";
     if (route.style === "skip") for (const end of [source, target]) append(skips, end, route);
   }
   for (const crowd of skips.values()) {
@@ -72,12 +79,14 @@ function path(layout: Layout, stage: Stage, from: Tile, to: Tile): Pick<Route, "
     const half = (end.x - start.x) / 2;
     return { points: bent(along(half), along(-half)), style: "flow" };
   }
-  if (from.column.block && to.column.block && ahead > 0 && from.column.band === to.column.band) {
+  const passed = layout.columns.slice(from.column.index, to.column.index + 1);
+  if (from.column.band === to.column.band && passed.some(({ block, top, bottom }) => block && bottom > top)) {
+    const behind = Math.min(...passed.map(({ top }) => top)) - 0.3;
     // Over the back of the terrain, and higher the longer it is, so that the skips of a U-Net nest.
     const [out, back] = [from.x + 0.35, to.x - 0.35];
     const corner = (x: number, row: number) => at(stage, { x, row });
     const rise = stage.reach * 1.5 * Math.min((ahead * stage.columnPitch) / (stage.size.width * 0.7), 1);
-    const over = arc(stage, corner(out, from.column.top - 0.3), corner(back, to.column.top - 0.3), rise);
+    const over = arc(stage, corner(out, behind), corner(back, behind), rise);
     return { points: [start, corner(out, from.row), ...over, corner(back, to.row), end], style: "skip" };
   }
   const rise = Math.min(start.distanceTo(end) * 0.3, stage.reach * 1.3);

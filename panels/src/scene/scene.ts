@@ -67,7 +67,7 @@ export class Scene {
       ? fit(layout, size, state.flat, worst(panel.model)?.name ? CALLOUT_ROOM : 0)
       : old.stage;
     this.picture = refit
-      ? { panel, stage, routes: routes(layout, stage), marks: marks(panel) }
+      ? { panel, stage, routes: routes(panel.model, layout, stage), marks: marks(panel) }
       : { ...old, panel };
     if (refit) {
       this.renderer.setDrawingBufferSize(size.width, size.height, Math.min(devicePixelRatio, 2));

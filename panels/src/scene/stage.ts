@@ -2,7 +2,7 @@
 
 import { Vector3 } from "three";
 import { clamp } from "../data/scale";
-import type { Layout, Point, Size } from "../layout/layout";
+import { type Layout, type Point, type Size, TINY } from "../layout/layout";
 
 export interface Stage {
   size: Size;
@@ -23,8 +23,7 @@ export interface Stage {
 const ELEVATION = 0.47;
 const MAX_COLUMN_PITCH = 120;
 const MAX_ROW_PITCH = 440;
-/** A view lower than this has no room for row titles. */
-export const TINY = 150;
+
 const CHARACTER_WIDTH = 5.5;
 const RULER_ROOM = 46;
 
@@ -77,7 +76,11 @@ export function fit(layout: Layout, size: Size, flat: boolean, headroom: number)
     stage.reach = (down * overlap) / (flat ? 1 : cos);
     stage.barWidth = flat
       ? Math.min(across * 0.62, 44)
-      : Math.min(across * (rows > 4 && across > 14 ? 0.42 : 0.6), stage.reach * 0.22 + 2, 30);
+      : Math.min(
+          across * (rows > 4 && across > 14 ? 0.42 : 0.6),
+          Math.max(stage.reach * 0.22 + 2, Math.min(across * 0.16, stage.reach * 0.5)),
+          30,
+        );
     const box = extent(layout, stage, right, up, headroom);
     stage.centre = right.clone().multiplyScalar(box.x).addScaledVector(up, box.y);
     across = clamp((across * room.width) / box.width, 0.2, MAX_COLUMN_PITCH);
@@ -99,7 +102,11 @@ function extent(layout: Layout, stage: Stage, right: Vector3, up: Vector3, headr
   };
   const { barWidth, reach, titleLength } = stage;
   for (const { x, top, bottom, block } of layout.columns) {
-    const side = Math.max(barWidth, block || tiny ? 4 : 20);
+    const side = Math.max(
+      barWidth,
+      stage.columnPitch * (layout.bandEnds.length > 1 ? 0.6 : 0),
+      block || tiny ? 4 : 20,
+    );
     include(at(stage, { x, row: top }, reach), side, side, 0, barWidth * 0.4 + headroom);
     include(
       at(stage, { x, row: bottom }, -reach),
@@ -108,7 +115,7 @@ function extent(layout: Layout, stage: Stage, right: Vector3, up: Vector3, headr
       barWidth * 0.4 + (tiny ? 12 : block ? 28 : 16),
     );
   }
-  for (const title of tiny ? [] : layout.rowTitles) {
+  for (const title of layout.rowTitles) {
     include(at(stage, title), 0, barWidth + 10 + Math.min(title.text.length, titleLength) * CHARACTER_WIDTH);
   }
   include(at(stage, rulerFoot(layout), -reach), RULER_ROOM, 0, 6);

@@ -3,7 +3,7 @@ import { type Channel, curve } from "../data/channels";
 import { findingsAbout } from "../data/findings";
 import { count } from "../data/format";
 import type { Model } from "../data/model";
-import { logScale } from "../data/scale";
+import { isMagnitude, logScale } from "../data/scale";
 import { goToFrame, type Panel } from "../state";
 import type { Side } from "../theme";
 
@@ -65,6 +65,11 @@ export function Curve({
         ))}
         {baseline && <path class="series baseline" d={paths[1]} />}
         <path class={`series ${side}`} d={paths[0]} />
+        {value === 0 && !channel.scale && (
+          <text x={WIDTH - 4} y={HEIGHT - 6} text-anchor="end">
+            all zero
+          </text>
+        )}
         {value >= 0 && <circle class={side} cx={now} cy={y(value)} r={3} />}
       </svg>
     </figure>
@@ -80,12 +85,15 @@ function draw(model: Model, baseline: Model | null, id: number, channel: Channel
   const [first, last] = [Math.min(...steps), Math.max(...steps)];
   const x = (step: number) => LEFT + ((step - first) / (last - first || 1)) * (WIDTH - LEFT - 4);
   const y = (value: number) => (1 - scale.share(value)) * HEIGHT;
+  const onAxis = channel.scale ? Number.isFinite : isMagnitude;
   const path = (values: Float64Array, run: number) => {
     const parts = runs[run].frames.steps.map((step, at) => {
-      // The line breaks where nothing was measured, and a cross on the top edge marks NaN or Inf.
+      // The line breaks where nothing was measured, and a log axis has no place for NaN, Inf or zero:
+      // these are a cross on the top edge and a ring on the bottom one.
       if (values[at] === Infinity) return `M${x(step) - 2} -2l4 4m0-4l-4 4`;
       if (Number.isNaN(values[at])) return "";
-      return `${Number.isFinite(values[at - 1]) ? "L" : "M"}${x(step).toFixed(1)} ${y(values[at]).toFixed(1)}h0`;
+      if (!onAxis(values[at])) return `M${x(step)} ${HEIGHT + 1.5}a1.5 1.5 0 1 0-.01 0`;
+      return `${onAxis(values[at - 1]) ? "L" : "M"}${x(step).toFixed(1)} ${y(values[at]).toFixed(1)}h0`;
     });
     return parts.join("");
   };

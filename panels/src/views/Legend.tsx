@@ -6,11 +6,20 @@ import type { Panel } from "../state";
 import { css, type Rgb, ramp, SIDES } from "../theme";
 
 export function Legend({ panel }: { panel: Panel }) {
-  const { model, baseline, fields, theme, state } = panel;
+  const { model, baseline, layout, fields, theme, state } = panel;
   const ghost =
     state.ghostFrame === null
       ? baseline && "baseline"
       : `step ${count(model.frames.steps[state.ghostFrame])}`;
+  const drawn = (special: number) =>
+    SIDES.some((side) => {
+      const { values, channel } = fields[side];
+      return (
+        state[side] &&
+        !(special === 0 && channel.scale) &&
+        [...layout.tiles.keys()].some((id) => values[id][state.frame] === special)
+      );
+    });
   return (
     <div class="legend">
       <MetricChoice panel={panel} />
@@ -26,6 +35,8 @@ export function Legend({ panel }: { panel: Panel }) {
           </span>
         );
       })}
+      {drawn(Infinity) && <span>♦ NaN or Inf</span>}
+      {drawn(0) && <span>○ all zero</span>}
       {ghost && (
         <span class="entry">
           <i class="swatch" style={{ background: theme.ghost }} />

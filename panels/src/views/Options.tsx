@@ -14,9 +14,9 @@ const SWITCHES = [
 
 const MARKS = [
   ["♦", "on a needle: NaN or Inf"],
-  ["○", "all zero"],
+  ["○", "in place of a bar: all zero"],
   ["◆", "on the plane: an op"],
-  ["⬭", "on the plane: never ran"],
+  ["○", "on the plane: never ran"],
 ];
 
 export function Options({ panel }: { panel: Panel }) {

@@ -3,7 +3,7 @@ import { CHANNELS, type Channel } from "../data/channels";
 import { findingsWithin } from "../data/findings";
 import { clipped, number } from "../data/format";
 import { fullName, isGroup, matches } from "../data/model";
-import { flyTo, type Panel } from "../state";
+import { flyTo, NARROW, type Panel } from "../state";
 import { Rows, Sign } from "./controls";
 import { Search } from "./Tree";
 
@@ -18,13 +18,13 @@ const COLUMNS: [title: string, channel: Channel][] = [
 
 /** Every layer at the current step. */
 export function Table({ panel }: { panel: Panel }) {
-  const { model, state } = panel;
+  const { model, size, state } = panel;
   /** Column -1 is the order of the forward pass. */
   const [order, setOrder] = useState({ column: -1, sign: 1 });
   const within = useMemo(() => findingsWithin(model), [model]);
   const layers = useMemo(() => {
     const ids = [...model.nodes.keys()].filter(
-      (id) => model.nodes[id].kind === "module" && !isGroup(model, id),
+      (id) => model.nodes[id].kind === "module" && (!isGroup(model, id) || model.nodes[id].parameters.length),
     );
     return ids.map((id) => ({ id, cells: COLUMNS.map(([, channel]) => channel.read(model, id, model)) }));
   }, [model]);
@@ -60,7 +60,9 @@ export function Table({ panel }: { panel: Panel }) {
       </span>
       {COLUMNS.map(([title, { format }], column) => (
         <span key={title} class="cell">
-          {format === number ? number(cells[column](state.frame), 3) : format(cells[column](state.frame))}
+          {format === number
+            ? number(cells[column](state.frame), size.width < NARROW ? 2 : 3)
+            : format(cells[column](state.frame))}
         </span>
       ))}
     </button>

@@ -45,7 +45,7 @@ export function Tree({ panel }: { panel: Panel }) {
         )}
         <button type="button" class="name" title={node.name} onClick={() => flyTo(panel, id)}>
           {fullName(node).slice(inside ? parent.length + 1 : 0)}
-          <span class="aside"> {node.ran ? typeOf(node) : "never ran"}</span>
+          <span class="aside"> {node.ran ? node.name && typeOf(node) : "never ran"}</span>
         </button>
         {within[id].length > 0 && <Sign severity={within[id][0].severity}>{within[id].length}</Sign>}
       </div>
