@@ -1,0 +1,29 @@
+# Each target makes the virtual environment and installs what it needs.
+# ARGS reaches the command: make demo ARGS=--no-serve, make test ARGS="-m 'not slow'".
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.demo
+	$(BIN)/torchspace-track demo $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -ra $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/overhead.py $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# .demo, .dev and .bench each mark the extra of that name as installed.
+$(VENV)/.%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --editable ".[$*]"
+	@touch $@
