@@ -151,12 +151,12 @@ def test_each_metric_has_its_own_bars_and_scale(show):
     page = show()
     seen = set()
     for metric, legend in {
-        "RMS": "activation0.110↓ gradient1e-51e-3",
+        "RMS": "activation110↓ gradient1e-41e-3",
         "Max": "max |activation|",
         "Dead share": "dead units0%100%",
-        "Weight gradient": "weight gradient1e-30.1",
+        "Weight gradient": "weight gradient1e-20.1",
         "Update ratio": "update ÷ weight",
-        "Time": "forward seconds1e-41e-2",
+        "Time": "forward seconds1e-31e-2",
     }.items():
         page.get_by_label("What the bars show").select_option(label=metric)
         expect(page.locator(".legend")).to_contain_text(legend)

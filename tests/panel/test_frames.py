@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import DRAWN
 from torchspace_track import panel
-from torchspace_track.recording.findings import Note
+from torchspace_track.recording.findings import Finding, Note
 from torchspace_track.recording.result import Summary
 
 from . import made_up
@@ -35,6 +35,19 @@ def test_it_opens_on_the_whole_scene_with_the_verdict_and_the_worst_finding(show
     assert min(inks(image).values()) > 10
     assert all((edge == 255).all() for edge in (image[0], image[-1], image[:, 0], image[:, -1]))
     assert not overlapping(page)
+
+
+def test_a_finding_about_the_whole_model_is_flagged_too(show):
+    page = show(panel.page(made_up.recording(findings=[Finding("stale_gradients", "error", "", 10, 90)])))
+    expect(page.locator(".callout")).to_have_text("✕ whole model · stale gradients from step 10")
+
+
+def test_a_run_that_ends_in_nan_opens_where_it_began(show):
+    broken = {(step, "head", "activation"): {"nan": 256} for step in range(30, 100, 10)}
+    findings = [Finding("nonfinite", "error", "head", 30, 90)]
+    page = show(panel.page(made_up.recording(values=broken, findings=findings)))
+    expect_step(page, 30)
+    expect(page.locator(".legend")).to_contain_text("NaN or Inf")
 
 
 def test_the_theme_follows_the_host(show):

@@ -90,7 +90,8 @@ class Digest:
         example = np.empty(codes.max() + 1, np.int64)
         example[codes] = np.arange(len(codes))
         keys = map(Key, *stats.select(Key._fields).take(example).to_pydict().values())
-        return np.array([self._keys.setdefault(key, len(self._keys)) for key in keys])[codes]
+        places: Integers = np.array([self._keys.setdefault(key, len(self._keys)) for key in keys])[codes]
+        return places
 
     def _add_steps(self, steps: pa.Table, findings: Sequence[Finding]) -> None:
         columns = {name: _floats(steps, name)[:, None] for name in _TREND_COLUMNS}

@@ -49,19 +49,23 @@ export function subtree(model: Model, id: number): number[] {
   return found;
 }
 
-/** Whether other modules ran inside it. Attention's `out_proj`, which is never called, does not count. */
-export function isGroup(model: Model, id: number): boolean {
-  const { nodes, children } = model;
-  return children[id].some((child) => nodes[child].kind === "module" && nodes[child].ran === nodes[id].ran);
+/** Whether other layers ran inside it. Attention's uncalled `out_proj` is none, nor is a weight norm. */
+export function isGroup({ nodes, children }: Model, id: number): boolean {
+  const isLayer = ({ kind, name, ran }: Node) =>
+    kind === "module" && ran === nodes[id].ran && !name.endsWith("parametrizations");
+  return children[id].some((child) => isLayer(nodes[child]));
+}
+
+/** As against token ids, labels and masks. */
+export function isFloating(node: Node): boolean {
+  return /float|complex/.test(node.outputs[0]?.dtype ?? "");
 }
 
 /** Where `source` holds the tensor that flows out of a node of `model`, or its gradient; -1 if nowhere. */
 export function outputKey(model: Model, id: number, kind: "activation" | "gradient", source = model): number {
   const node = model.nodes[id];
   if (node.kind === "input") {
-    const main = model.nodes.find(
-      (other) => other.kind === "input" && other.outputs[0]?.dtype.includes("float"),
-    );
+    const main = model.nodes.find((other) => other.kind === "input" && isFloating(other));
     return kind === "activation" && node === main ? source.key("", "input") : -1;
   }
   // A container that is never called itself, such as a ModuleList, passes on its last member's output.

@@ -12,19 +12,21 @@ const MIN_TILE_AREA = 110;
 /** Ops have no bars, so they are shown only in a model that has room for them. */
 const MAX_NODES_WITH_OPS = 60;
 const MAX_ROWS = 16;
-const MAX_UNROLLED_CALLS = 240;
 
 export function openingDetail(model: Model, blocks: Map<number, string>, frame: Size): Detail {
+  const maxTiles = (frame.width * frame.height) / MIN_TILE_AREA;
   const repeats = model.nodes.filter((node) => node.kind === "module" && node.repeatOf >= 0).length;
-  const rolled = repeats > MAX_UNROLLED_CALLS;
+  const rolled = repeats > maxTiles / 3;
   // A group that holds all its weights itself, like fused experts, tells more than the helpers inside it.
   const selfContained = (id: number) =>
     model.nodes[id].parent >= 0 &&
     model.nodes[id].parameters.length > 0 &&
     model.children[id].every((child) => !model.nodes[child].totalParameters);
   const collapsed = new Set([...model.nodes.keys()].filter((id) => isGroup(model, id) && selfContained(id)));
-  const ops = visible(model, { collapsed, rolled, ops: true }).leaves.length <= MAX_NODES_WITH_OPS;
-  const detail = { collapsed, rolled, ops: ops && frame.height >= 200 };
+  const ops =
+    visible(model, { collapsed, rolled, ops: true }).leaves.length <=
+    Math.min(maxTiles / 60, MAX_NODES_WITH_OPS);
+  const detail = { collapsed, rolled, ops };
   const depths = model.nodes.map(() => 0);
   model.nodes.forEach((node, id) => {
     depths[id] = node.parent < 0 ? 0 : depths[node.parent] + 1;
@@ -47,7 +49,7 @@ export function openingDetail(model: Model, blocks: Map<number, string>, frame: 
     const closed = tall.map(({ blocks }) =>
       closeInnermost(blocks.flatMap(({ cells }) => cells.map(({ id }) => id)).filter(inBlock)),
     );
-    const crowded = shown.leaves.length > (frame.width * frame.height) / MIN_TILE_AREA;
+    const crowded = shown.leaves.length > maxTiles;
     closing = closed.includes(true) || (crowded && closeInnermost(shown.leaves));
   }
   return detail;

@@ -1,33 +1,17 @@
-/** The text over the scene, most important first: findings, the selection, the ruler, rows, columns, tiles. */
-
-import { clipped, count, words } from "../data/format";
+/** The text over the scene, most import { clipped } from "../data/format";
 import { append, fullName, shortName } from "../data/model";
 import { clamp } from "../data/scale";
-import type { Finding } from "../data/wire";
-import { type Column, tileOf } from "../layout/layout";
+import type { Column } from "../layout/layout";
 import type { Panel } from "../state";
 import { SIDES } from "../theme";
-import { barEnd, barLength } from "./bars";
-import type { Camera, Pixel } from "./camera";
+import { barLength } from "./bars";
+import { callouts } from "./callouts";
+import type { Camera } from "./camera";
 import { RULER_OFFSET } from "./ground";
 import type { Mark } from "./marks";
-import { type Box, placeLabels, type Wish } from "./placement";
+import { placeLabels } from "./placement";
 import { at, rulerFoot, type Stage } from "./stage";
-
-interface Text extends Wish {
-  text: string;
-  /** A class in style.css. */
-  style: string;
-  /** What a callout points at. */
-  anchor?: Pixel;
-  finding?: Finding;
-}
-export type Label = Text & Box;
-
-const LINE = 13;
-const CALLOUT = 20;
-const MAX_CALLOUTS = 3;
-export const FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Roboto, Arial, sans-serif';
+import { type Label, LINE, line, measure, type Text } from "./text";
 
 export function labels(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]): Label[] {
   const wishes = [...callouts(panel, stage, camera, marks)];
@@ -35,79 +19,6 @@ export function labels(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]
     for (const source of [ruler, rows, columns, tiles, cells]) wishes.push(...source(panel, stage, camera));
   }
   return placeLabels(wishes, stage.size);
-}
-
-const widths = new Map<string, number>();
-let pen: CanvasRenderingContext2D | null;
-
-function measure(text: string, weight = 400): number {
-  const key = `${weight} ${text}`;
-  if (!widths.has(key)) {
-    pen ??= document.createElement("canvas").getContext("2d");
-    if (pen) pen.font = `${weight} 11px ${FONT}`;
-    widths.set(key, Math.ceil(pen?.measureText(text).width ?? 0));
-  }
-  return widths.get(key) ?? 0;
-}
-
-/** `align` is the share of the text that lies left of the point. */
-function line(text: string, style: string, { x, y }: Pixel, align: number, drops = [0]): Text {
-  const width = measure(text);
-  return {
-    text,
-    style,
-    width,
-    height: LINE,
-    spots: drops.map((drop) => ({ x: x - width * align, y: y + drop })),
-  };
-}
-
-function* callouts(panel: Panel, stage: Stage, camera: Camera, marks: Mark[]): Iterable<Text> {
-  const { model, layout, state } = panel;
-  const { size } = stage;
-  const callout = (id: number, text: string, style: string, finding?: Finding): Text[] => {
-    const tile = tileOf(model, layout, id);
-    if (!tile) return [];
-    const anchor = camera.project(at(stage, tile, barEnd(panel, stage, tile, "up")));
-    if (anchor.x < 0 || anchor.x > size.width || anchor.y < -CALLOUT || anchor.y > size.height) return [];
-    const width = measure(text, 600) + 14;
-    const x = clamp(anchor.x - width / 2, 2, size.width - width - 2);
-    // Above the whole column if there is room, where it hides no bar.
-    const skyline = camera.project(
-      at(stage, { x: tile.x, row: tile.column.top }, barLength(stage, state, "up", 1)),
-    ).y;
-    const high = Math.max(Math.min(skyline - 8, anchor.y - 12) - CALLOUT, 1);
-    const heights = [...(skyline > 0 ? [high] : []), anchor.y - CALLOUT - 16, anchor.y - CALLOUT - 40];
-    const above = heights.filter((y) => y + CALLOUT < anchor.y - 3).map((y) => ({ x, y }));
-    const beside = [anchor.x + 16, anchor.x - width - 16].map((side) => ({
-      x: side,
-      y: Math.max(anchor.y - 12, 1),
-    }));
-    return [
-      {
-        text,
-        style: `callout ${style}`,
-        width,
-        height: CALLOUT,
-        anchor,
-        finding,
-        spots: [...above, ...beside],
-      },
-    ];
-  };
-  const named = new Set<number>();
-  const room = size.height < 260 ? 1 : MAX_CALLOUTS;
-  for (const { finding, culprit } of marks) {
-    if (!culprit || finding.cause !== null || named.has(culprit.id) || named.size >= room) continue;
-    named.add(culprit.id);
-    const name = clipped(finding.name, stage.titleLength + 10);
-    const about = size.width < 480 ? "" : `${clipped(words(finding.kind), 28).toLowerCase()} `;
-    const text = `${finding.severity === "error" ? "✕" : "▲"} ${name} · ${about}from step ${count(finding.step)}`;
-    yield* callout(culprit.id, text, finding.severity, finding);
-  }
-  if (state.selected >= 0 && !named.has(layout.standIn[state.selected])) {
-    yield* callout(state.selected, clipped(fullName(model.nodes[state.selected]), 40), "selected");
-  }
 }
 
 function* ruler({ layout, fields, state }: Panel, stage: Stage, camera: Camera): Iterable<Text> {
@@ -174,7 +85,7 @@ function* columns({ layout, state }: Panel, stage: Stage, camera: Camera): Itera
 
 function* tiles(panel: Panel, stage: Stage, camera: Camera): Iterable<Text> {
   const { model, layout, fields, detail, state } = panel;
-  const pitch = stage.columnPitch * camera.lens.zoom;
+  const drops = stage.columnPitch * camera.lens.zoom > 22 ? [0, LINE] : [0];
   const loose = [...layout.tiles.values()].filter(({ column }) => !column.block);
   const weighty = (id: number) => Number(model.nodes[id].totalParameters > 0);
   for (const tile of loose.sort((a, b) => weighty(b.id) - weighty(a.id))) {
@@ -189,7 +100,7 @@ function* tiles(panel: Panel, stage: Stage, camera: Camera): Iterable<Text> {
     const calls = detail.rolled
       ? (model.calls.get(node.name) ?? []).filter((id) => layout.standIn[id] === tile.id)
       : [];
-    const turn = node.repeatOf >= 0 ? ` #${node.call + 1}` : "";
+    const turn = node.repeatOf >= 0 && node.kind === "module" ? ` #${node.call + 1}` : "";
     const text = clipped(typed, 22) + (calls.length > 1 ? ` ×${calls.length}` : turn);
     // A terrain leans over the space below the tiles that lead into it.
     const wall = layout.columns
@@ -199,13 +110,7 @@ function* tiles(panel: Panel, stage: Stage, camera: Camera): Iterable<Text> {
       const edge = camera.project(at(stage, { x: wall.x - 0.5, row: tile.row + 1.5 })).x;
       point.x = clamp(edge - measure(text) / 2, point.x - measure(text) / 2, point.x);
     }
-    yield line(
-      text,
-      node.kind === "module" && node.ran ? "tile" : "minor",
-      point,
-      0.5,
-      pitch > 22 ? [0, LINE] : [0],
-    );
+    yield line(text, node.kind === "module" && node.ran ? "tile" : "minor", point, 0.5, drops);
   }
 }
 
@@ -217,12 +122,8 @@ function* cells({ layout }: Panel, stage: Stage, camera: Camera): Iterable<Text>
     for (const [i, { title }] of block?.cells.entries() ?? []) {
       const { x, y } = camera.project(at(stage, tiles[i]));
       const gap = stage.barWidth * camera.lens.zoom * 0.9;
-      yield line(
-        clipped(title, Math.floor((pitch - gap * 1.6) / 5.8)),
-        "minor",
-        { x: x + gap, y: y - LINE / 2 },
-        0,
-      );
+      const text = clipped(title, Math.floor((pitch - gap * 1.6) / 5.8));
+      yield line(text, "minor", { x: x + gap, y: y - LINE / 2 }, 0);
     }
   }
 }

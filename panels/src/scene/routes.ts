@@ -1,7 +1,7 @@
 /** The path of each link across the plane. */
 
 import { CubicBezierCurve3, Vector3 } from "three";
-import { append, type Model } from "../data/model";
+import { append, isFloating, type Model } from "../data/model";
 import type { Layout, Tile } from "../layout/layout";
 import { at, type Stage } from "./stage";
 
@@ -25,11 +25,7 @@ export function routes(model: Model, layout: Layout, stage: Stage): Route[] {
     const route = { source, target, ...path(layout, stage, from, to) };
     result.push(route);
     // Labels and masks go straight from the input to far-away places.
-    if (
-      route.style === "skip" &&
-      model.nodes[source].kind === "input" &&
-      !model.nodes[source].outputs[0]?.dtype.includes("float")
-    )
+    if (route.style === "skip" && model.nodes[source].kind === "input" && !isFloating(model.nodes[source]))
       route.style = "crowded";
     if (route.style === "skip") for (const end of [source, target]) append(skips, end, route);
   }

@@ -4,27 +4,33 @@ import { ColorManagement, LinearSRGBColorSpace, WebGLRenderer, Scene as World } 
 import { worst } from "../data/findings";
 import { clamp } from "../data/scale";
 import { type Size, type Tile, tileOf } from "../layout/layout";
-import type { Panel } from "../state";
+import type { Panel, State } from "../state";
 import { Bars, barEnd } from "./bars";
+import { CALLOUT_HEIGHT } from "./callouts";
 import { Camera, type Pixel } from "./camera";
 import { Ground } from "./ground";
 import { Instances, SHAPES } from "./instances";
-import { type Label, labels } from "./labels";
+import { labels } from "./labels";
 import { activeMarks, type Mark, marks } from "./marks";
 import { drawPulses, plan, type Replay } from "./replay";
 import { type Route, routes } from "./routes";
 import { at, fit, type Stage } from "./stage";
+import type { Label } from "./text";
 
 // Colours pass through unconverted, so that the scene matches the page around it.
 ColorManagement.enabled = false;
-
-const CALLOUT_ROOM = 20;
 
 interface Picture {
   panel: Panel;
   stage: Stage;
   routes: Route[];
   marks: Mark[];
+}
+
+function compose(panel: Panel, size: Size): Picture {
+  const { model, layout, state } = panel;
+  const stage = fit(layout, size, state.flat, worst(model) ? CALLOUT_HEIGHT : 0);
+  return { panel, stage, routes: routes(model, layout, stage), marks: marks(panel) };
 }
 
 export class Scene {
@@ -37,6 +43,7 @@ export class Scene {
   private picture: Picture | undefined;
   private replay: (Replay & { start: number }) | null = null;
   private barsStale = true;
+  private canvasSize: Size | undefined;
   private request = 0;
 
   /** Throws if the browser has no WebGL. */
@@ -54,46 +61,21 @@ export class Scene {
   show(panel: Panel, size: Size): void {
     const old = this.picture;
     const { layout, state } = panel;
-    const changed = (...parts: ((panel: Panel) => unknown)[]) =>
-      parts.some((part) => !old || part(old.panel) !== part(panel));
-    const refit =
-      !old ||
-      size !== old.stage.size ||
-      changed(
-        (p) => p.layout,
-        (p) => p.state.flat,
-      );
-    const stage = refit
-      ? fit(layout, size, state.flat, worst(panel.model)?.name ? CALLOUT_ROOM : 0)
-      : old.stage;
-    this.picture = refit
-      ? { panel, stage, routes: routes(panel.model, layout, stage), marks: marks(panel) }
-      : { ...old, panel };
-    if (refit) {
-      this.renderer.setDrawingBufferSize(size.width, size.height, Math.min(devicePixelRatio, 2));
-      this.camera.configure(size, state.flat);
+    const changed = (...names: (keyof State)[]) =>
+      names.some((name) => state[name] !== old?.panel.state[name]);
+    const refit = !old || size !== old.stage.size || layout !== old.panel.layout || changed("flat");
+    const picture = refit ? compose(panel, size) : { ...old, panel };
+    this.picture = picture;
+    if (refit) this.camera.configure(size, state.flat);
+    const restyled = changed("metric", "selected", "tensors", "up", "down", "barHeight");
+    if (refit || restyled || panel.theme !== old.panel.theme)
+      this.ground.draw(panel, picture.stage, picture.routes);
+    if (refit || changed("replaying")) {
+      this.replay = state.replaying
+        ? { ...plan(panel), start: this.replay?.start ?? performance.now() }
+        : null;
     }
-    const options = (["selected", "tensors", "up", "down", "barHeight"] as const).map(
-      (name) => (p: Panel) => p.state[name],
-    );
-    if (
-      refit ||
-      changed(
-        (p) => p.theme,
-        (p) => p.fields,
-        ...options,
-      )
-    )
-      this.ground.draw(panel, stage, this.picture.routes);
-    if (
-      changed(
-        (p) => p.state.replaying,
-        (p) => p.layout,
-      )
-    ) {
-      this.replay = state.replaying ? { ...plan(panel), start: performance.now() } : null;
-    }
-    this.aim(this.picture, old);
+    this.aim(picture, old);
     this.barsStale = true;
     this.redraw();
   }
@@ -122,6 +104,8 @@ export class Scene {
     cancelAnimationFrame(this.request);
     this.camera.dispose();
     this.renderer.dispose();
+    // A browser allows few contexts, and a tracker shows many panels at once.
+    this.renderer.forceContextLoss();
   }
 
   /** Follows a request to fly. When the layout or the view's size changes, keeps the same place in sight. */
@@ -172,6 +156,11 @@ export class Scene {
       this.barsStale = false;
     }
     if (replay && time >= 1) panel.set({ replaying: false });
+    // Resizing blanks the canvas, so it waits until now.
+    if (stage.size !== this.canvasSize) {
+      this.canvasSize = stage.size;
+      this.renderer.setDrawingBufferSize(stage.size.width, stage.size.height, Math.min(devicePixelRatio, 2));
+    }
     this.renderer.setClearColor(panel.theme.page);
     this.renderer.render(this.world, this.camera.lens);
     this.onDrawn(labels(panel, stage, this.camera, active));

@@ -2,7 +2,8 @@
 
 import { Vector3 } from "three";
 import { clamp } from "../data/scale";
-import { type Layout, type Point, type Size, TINY } from "../layout/layout";
+import { TINY } from "../layout/bands";
+import type { Layout, Point, Size } from "../layout/layout";
 
 export interface Stage {
   size: Size;

@@ -4,7 +4,7 @@ import type { Model } from "../data/model";
 import { findBlocks } from "../layout/blocks";
 import { layOut, type Size } from "../layout/layout";
 import { openingDetail } from "../layout/opening";
-import { FONT } from "../scene/labels";
+import { FONT } from "../scene/text";
 import { NARROW, openingState, type Panel, SHORT, type State } from "../state";
 import { cssVariables, type Theme } from "../theme";
 import { Drawers } from "./Drawers";
@@ -71,7 +71,7 @@ function Viewer({
           {measured && <Legend panel={panel} />}
           {model.nodes.length > 0 && <SceneView panel={panel} hidden={heatmapOnly} onWebgl={setWebgl} />}
           {!model.nodes.length && <p class="empty">The model appears here after its first training step.</p>}
-          {!webgl && <p class="notice">WebGL is not available, so the 3D scene gives way to the heatmap.</p>}
+          {!webgl && <p class="notice">The 3D scene needs WebGL, which is not available here.</p>}
           {measured && (heatmapOnly || state.heatmap === "docked") && (
             <Heatmap panel={panel} full={heatmapOnly} />
           )}

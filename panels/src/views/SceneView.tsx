@@ -1,7 +1,7 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Pixel } from "../scene/camera";
-import type { Label } from "../scene/labels";
 import { Scene } from "../scene/scene";
+import type { Label } from "../scene/text";
 import { explainFinding, openRight, type Panel, toggleGroup } from "../state";
 import { useSize } from "./hooks";
 import { type Hover, Tooltip } from "./Tooltip";
