@@ -17,8 +17,9 @@ from torch import distributed, nn
 
 from .capture import names
 from .capture.names import Patterns
-from .capture.recorder import Recorder, Scaler
+from .capture.recorder import Recorder
 from .capture.schedule import Every, Schedule
+from .capture.updates import Scaler
 from .diagnostics import Monitor, Rules
 from .faults import Notes, logger
 from .publisher import Publisher
@@ -162,12 +163,12 @@ class Watcher:
 
     def step(self) -> None:
         """End a step, in a loop with no torch.optim optimizer. Call it after the update."""
-        self._recorder.step_by_hand()
+        self._recorder.step()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Passes and updates inside this block are neither recorded nor counted."""
-        was_active = self._recorder.active
+        was_active = self._recorder.timeline.active
         self._recorder.set_active(False)
         try:
             yield
@@ -216,7 +217,7 @@ class Watcher:
         return self._monitor.curious
 
     def _measure_overhead(self) -> None:
-        now = time.perf_counter(), self._recorder.turn.elapsed()
+        now = time.perf_counter(), self._recorder.timeline.turn.elapsed()
         began = self._first_step_end = self._first_step_end or now
         if now[0] > began[0]:
             self._overhead = (now[1] - began[1]) / (now[0] - began[0])
@@ -262,8 +263,10 @@ class Watcher:
         self._close(True)
 
     def _close(self, wait: bool) -> None:
-        if self._closed or os.getpid() != self._process:
+        if os.getpid() != self._process:
             return
+        if self._closed:
+            return self._publisher.close(wait=wait)
         self._closed = True
         self._finalizer.detach()
         try:

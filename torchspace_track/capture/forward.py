@@ -18,6 +18,7 @@ from .internals import Unseen
 from .meter import Meter
 from .passes import MAX_CALLS, MAX_TENSORS, Call, Outputs, Pass, Stack, Trip, is_tracing, is_training_pass
 from .sites import Arguments, Site
+from .steps import OpenStep
 from .stopwatch import Stopwatch
 from .structure import Structure
 from .suspects import Suspects
@@ -38,10 +39,11 @@ class Forward:
         every_pass: bool,
     ) -> None:
         self.measuring = False
+        self.met_transform = False
         self.stack = Stack()
         self.latest: Trip | None = None
         self.outputs = Outputs(notes, lambda trip, keys, gradient: on_gradient(trip, keys, False, gradient))
-        self._notes, self._structure, self._suspects = notes, structure, suspects
+        self._notes, self.structure, self.suspects = notes, structure, suspects
         self._on_gradient, self._every_pass = on_gradient, every_pass
         self._pass: Pass | None = None
         self._sinks: deque[list[GradientSink]] = deque(maxlen=MAX_COMPILED_PASSES)
@@ -51,6 +53,7 @@ class Forward:
         if self.stack.calls or not (self._every_pass or is_training_pass(tapped)):
             return False
         if internals.under_transform():
+            self.met_transform = True
             self._notes.add("torch.func", "passes under vmap, grad and other transforms are not recorded")
             return False
         return not is_tracing()
@@ -67,11 +70,11 @@ class Forward:
             or current is None
             or current.training.get(site.name, module.training) != module.training
         ):
-            self._structure.begin_pass(module.training)
+            self.structure.begin_pass(module.training)
             current = self._pass = Pass(Meter() if self.measuring else None)
             self._sinks.append([])
         current.training[site.name] = module.training
-        trip = self.stack.trip = Trip(site, internals.next_node_number(), current.meter)
+        trip = self.stack.trip = Trip(site, module.training, internals.next_node_number(), current.meter)
         with Unseen():
             inputs = tensors.tensors_in((args, kwargs) if kwargs else args)
             gauges = (gauge(tensor) for tensor in inputs[:MAX_TENSORS] if site.root or tensor.grad_fn is None)
@@ -79,10 +82,12 @@ class Forward:
             if trip.meter is not None:
                 if site.selected:
                     self.outputs.measure_inputs(trip, Call(site, current.calls[site.name], 0), inputs)
-                if not (tapped or self._structure.tracing):
+                # Tracing slows a pass down, but `trace` may never see another.
+                if not tapped and (self._every_pass or not self.structure.tracing):
                     weights = [*inputs, *module.parameters(), torch.empty(0)]
                     device = next((tensor for tensor in weights if tensor.is_cuda), weights[-1]).device
                     trip.stopwatch = current.stopwatch = current.stopwatch or Stopwatch(device)
+        self.structure.builder.stopwatch = trip.stopwatch
         self.enter(site, args, kwargs, tapped)
 
     def enter(self, site: Site, args: Arguments, kwargs: dict[str, Any], tapped: bool) -> None:
@@ -97,7 +102,7 @@ class Forward:
         if trip.stopwatch:
             call.began = trip.stopwatch.stop()
         if call.index < MAX_CALLS:
-            self._structure.enter(call, args, kwargs, tapped)
+            self.structure.enter(call, args, kwargs, tapped)
         if trip.stopwatch:
             trip.stopwatch.start()
 
@@ -114,7 +119,7 @@ class Forward:
             call.ended = trip.stopwatch.stop()
         call.last_node = internals.next_node_number()
         if call.index < MAX_CALLS:
-            self._structure.leave(call, output, tapped)
+            self.structure.leave(call, output, tapped)
         if calls and trip.meter is None:
             return None
         learns = torch.is_grad_enabled()
@@ -135,13 +140,13 @@ class Forward:
         current, self._pass = self._pass, None
         if self.stack.calls:  # left open by a KeyboardInterrupt
             self.stack.calls, self.stack.trip = [], None
-            self._structure.discard()
+            self.structure.discard()
         return current.frozen if current else []
 
     def _end_trip(self, current: Pass, trip: Trip, found: list[Tensor], learns: bool) -> None:
         self.latest = trip
         trip.nodes = internals.next_node_number() - trip.first_node
-        self._suspects.note_trip(trip)
+        self.suspects.note_trip(trip)
         reachable = False
         for index, tensor in enumerate(found[:MAX_TENSORS]):
             if tensor.requires_grad:
@@ -151,8 +156,8 @@ class Forward:
             current.frozen.append(trip)
         if found:
             trip.output = gauge(found[0], estimate=True)
-            if trip.output and not math.isfinite(self._suspects.peek(trip, trip.output)):
-                trip.origin = self._suspects.in_forward(trip, found[0])
+            if trip.output and not math.isfinite(self.suspects.peek(trip, trip.output)):
+                trip.origin = self.suspects.in_forward(trip, found[0])
 
     def _sink(self, trip: Trip, call: Call, outermost: bool) -> GradientSink:
         recorded = call.site.selected and trip.meter is not None and call.index < MAX_CALLS
@@ -168,8 +173,9 @@ class Forward:
         self._sinks[-1].append(sink)
         return sink
 
-    def step_ended(self) -> None:
+    def step_ended(self, step: OpenStep) -> None:
         self.end_pass()
+        self.suspects.step_ended(step)
         self.outputs.step_ended()
         self.latest = None
         while len(self._sinks) > 2:  # a GAN's generator runs one phase before its backward

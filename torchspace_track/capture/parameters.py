@@ -19,6 +19,9 @@ from .tensors import Unmeasurable, is_shard, local
 EXACT_UPDATE = 65_536  # elements; of a larger tensor only a subsample is copied before the step
 UPDATE_SAMPLE = 16_384
 FINGERPRINT = 256
+ADDED_TO = -1  # in place of a used gradient's version, once a backward pass has added to it
+
+Fingerprint = dict[tuple[object, ...], Tensor]
 
 
 @dataclass(eq=False, slots=True)
@@ -134,14 +137,14 @@ def measure_updates(sheet: ParameterRows, skipped: Number = 0.0) -> None:
     sheet.updates.append((rows, skipped))
 
 
-def fingerprint(parameters: Iterable[Parameter]) -> list[Tensor]:
+def fingerprint(parameters: Iterable[Parameter]) -> Fingerprint:
     """A few bytes of every weight. Version counters would miss `weight.data -= ...`."""
     parts = defaultdict(list)
     for parameter in parameters:
         if parameter.tensor.requires_grad and (weights := _readable(parameter.tensor)) is not None:
             flat = _flat(weights, weights)
             parts[flat.device, flat.dtype].append(flat[:: moments.sample_stride(len(flat), FINGERPRINT)])
-    return [torch.cat(part).view(torch.uint8) for part in parts.values()]
+    return {(*key, len(part)): torch.cat(part).view(torch.uint8) for key, part in parts.items()}
 
 
 def _recorded(parameters: Iterable[Parameter]) -> list[Parameter]:

@@ -36,6 +36,7 @@ class Trip:
     """
 
     site: Site
+    training: bool
     first_node: int
     meter: Meter | None  # None if it is not measured
     stopwatch: Stopwatch | None = None

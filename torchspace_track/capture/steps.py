@@ -11,7 +11,7 @@ from torch import Tensor
 from ..recording.samples import Key, Origin
 from .gauges import Gauge, Norms, Number
 from .meter import Meter
-from .parameters import ParameterRows
+from .parameters import Fingerprint, ParameterRows
 from .passes import Trip
 from .sheet import Row, Sheet
 
@@ -36,6 +36,7 @@ class OpenStep:
     has_all_norms: bool = False
     leftovers: list[list[Norms]] = field(default_factory=list)  # used gradients, as each backward found them
     parameters: ParameterRows | None = None  # set if they are measured
+    fingerprint: Fingerprint | None = None  # of the weights, while an update by hand may come
     optimizers: list[int] = field(default_factory=list)
     stepped: set[str] = field(default_factory=set)
     scale: Number | None = None  # None without a scaler
