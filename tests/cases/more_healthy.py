@@ -405,3 +405,13 @@ def transformers_llama():
         return model(x, labels=x).loss
 
     return descend(model, AdamW(model.parameters(), 3e-3), loss, 50, chars()[0])
+
+
+@healthy
+def unigram_plateau():
+    """A deep, narrow language model first learns how common each token is, and to ignore its input."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 128, "n_embd": 32, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, activation_function="relu", use_cache=False))
+    return adam(model, 1e-3, data=chars, steps=100)

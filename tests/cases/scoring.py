@@ -34,9 +34,9 @@ def judge_sparsely(recording):
 
     Returns the findings, those that notified, and the number of samples taken.
     """
-    monitor, notified, taken, burst_end = Monitor(None, None), [], 0, 16
+    monitor, notified, taken, burst_end = Monitor(None, None), [], 0, 32
     for step, sample in replay(recording):
-        take = step.step < burst_end or step.step % 256 == 0 or monitor.curious
+        take = step.step < burst_end or step.step % 1024 == 0 or monitor.curious
         new = monitor.observe(step, sample if take else None, recording.graph)
         if any(finding.kind in ("spike", "nonfinite") for finding in new):
             burst_end = max(burst_end, step.step + 9)

@@ -102,6 +102,7 @@ class Frame:
         self.weights = Rows(sample, lineup, "weight")
         self.weight_grads = Rows(sample, lineup, "weight_grad")
         self.updates = Rows(sample, lineup, "update")
+        self.weight_grads["rms"][~self.weights["trainable"]] = np.nan  # left over from before it was frozen
 
         # Unlike an RMS, a norm survives a well-scaled layer of any shape unchanged.
         norms = self.gradients["rms"] * np.sqrt(self.gradients["numel"])

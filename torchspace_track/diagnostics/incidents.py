@@ -12,6 +12,7 @@ from .symptom import Symptom
 
 FORGOTTEN = 3  # samples without it, after which a suspect is dropped
 RESOLVED = 10  # samples without it, or steps for what is checked on every step
+FAR_APART = 3  # sightings that are enough if they span many steps, as with every=100
 MAX_PER_KIND = 5  # later incidents of a kind prolong the last one, which caps the alerts of a run
 MAX_FINDINGS = 100  # custom rules can invent any number of kinds
 MAX_WAIT = 20  # sightings for which an incident waits to see whether a suspect explains it
@@ -81,7 +82,8 @@ class Incidents:
         if incident is None:
             incident = Incident(symptom, since, step, from_start=since <= first_sample)
             self.suspects.append(incident)
-        if incident.id is None:
+        again = incident.sightings > 0 and incident.last_step == step  # a second rule, in the same step
+        if incident.id is None and not again:
             incident.symptom, incident.affected = symptom, {}
             if symptom.since is not None:
                 incident.step, incident.from_start = since, since <= first_sample
@@ -90,7 +92,7 @@ class Incidents:
         if symptom.depths:
             ends = (*symptom.depths, *(incident.depths or ()))
             incident.depths = min(ends), max(ends)
-        incident.sightings += incident.last_step != step or not incident.sightings
+        incident.sightings += not again
         incident.affected.update(dict.fromkeys(symptom.affected))
         incident.last_step, incident.misses = step, 0
         return incident
@@ -161,12 +163,10 @@ def _continues(incident: Incident, symptom: Symptom) -> bool:
 
 
 def _is_ripe(incident: Incident) -> bool:
-    patience, duration = incident.symptom.patience, incident.symptom.duration
-    return (
-        patience is not None
-        and incident.sightings >= patience
-        and incident.last_step - incident.step >= duration
-    )
+    patience, lasted = incident.symptom.patience, incident.last_step - incident.step
+    if patience is None or lasted < incident.symptom.duration:
+        return False
+    return incident.sightings >= patience or (incident.sightings >= FAR_APART and lasted >= 2 * patience)
 
 
 def _explains(cause: Incident, effect: Incident) -> bool:

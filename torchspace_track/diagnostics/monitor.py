@@ -59,7 +59,7 @@ class Monitor:
         self._notes = notes
         self._window = Window(self.rules.dead_share)
         self._incidents = Incidents(previous or ())
-        self._curiosity = Curiosity()
+        self._curiosity = Curiosity(self.rules)
         self._first_sample = -1
 
     @property

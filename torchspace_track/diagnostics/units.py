@@ -10,7 +10,7 @@ from .frame import Floats, Frame, where
 from .grouping import groups
 from .rules import Rules
 from .symptom import Symptom, and_others, place
-from .window import Window, decades
+from .window import SPREAD_NOISE, Window, decades
 
 ENOUGH_VALUES = 512  # per unit; one that fires for 1% of its inputs then stays unseen 0.6% of the time
 FEW_UNITS = 8  # in a narrower layer, chance alone leaves most units dead
@@ -19,6 +19,7 @@ FLAT_FROM = {"tanh": 2.3, "sigmoid": 4.6}  # the input at which the outer 1% of 
 ONE_HOT = 0.9  # the sum of squares of a softmax row
 VARIED_INPUT = 0.05  # spread; below it the batch holds one example, over and over
 USEFUL_VARIATION = 0.2  # predictions that differ by this much are informative, however large their mean
+ABRUPT = 1.5  # decades of spread lost in one layer
 SHRUNK = 0.1  # of the most that the outputs ever varied
 
 
@@ -116,24 +117,22 @@ def collapse(window: Window, rules: Rules) -> Iterator[Symptom]:
     frame, lineup = window.frame, window.frame.lineup
     if frame.head is None:
         return
-    now = window.outlooks[-1]
-    spread = 0.0 if now.rms == 0 else now.spread
-    variation = now.rms * spread
-    alike = spread < rules.collapse_spread and (variation < USEFUL_VARIATION or spread < 1e-4)
+    spread, variation = window.outlooks[-1].spread, window.outlooks[-1].variation
+    alike = spread < rules.collapse_spread and variation < USEFUL_VARIATION
     # Predicting a mean of zero leaves the spread as it was, and shrinks the whole output.
     shrunk = (
         variation < SHRUNK * min(window.peak_variation, USEFUL_VARIATION) and window.remaining_gradient > 0.7
     )
     if not (alike or shrunk) or not _inputs_vary(frame) or window.warming_up:
         return
-    earlier = [outlook.rms * outlook.spread for outlook in window.outlooks if outlook.spread >= 0][-10:]
-    if earlier and variation > 2 * min(earlier) and spread > 1e-5:
+    earlier = [outlook.variation for outlook in window.outlooks if outlook.variation >= 0][-10:]
+    if spread and variation > 2 * min(earlier):
         return
 
     spreads = np.nan_to_num(frame.activations["spread"][: frame.head + 1])
     best_after = np.maximum.accumulate(spreads[::-1])[::-1]
-    falls = -np.diff(decades(best_after.clip(min=1e-7)), prepend=0)
-    abrupt = falls.max() >= 2 and falls.max() > 0.6 * falls.sum()
+    falls = -np.diff(decades(best_after.clip(min=SPREAD_NOISE)), prepend=0)
+    abrupt = falls.max() >= ABRUPT and falls.max() > 0.6 * falls.sum()
     layer = int(falls.argmax()) if abrupt else frame.head
     name = lineup.label(layer)
     yield Symptom(

@@ -16,6 +16,7 @@ from .frame import Floats, Frame, Indices, Lineup
 LENGTH = 20  # steps, or samples
 OPENING = 8  # the steps or samples that tell how a run began
 PEAK_DECAY = 0.97  # per sample; a peak halves in about LENGTH of them
+SPREAD_NOISE = 1e-3  # float32 cannot tell a smaller spread from none
 CONVERGED = 0.2  # of the opening gradient at the head
 
 
@@ -59,6 +60,7 @@ class Outlook(NamedTuple):
     step: int
     rms: float
     spread: float
+    variation: float  # the spread in the output's own units
     gradient: float
 
 
@@ -145,13 +147,15 @@ class Window:
         frame, head = self.frame, self.frame.head
         if head is None:
             return
-        rms, spread = (float(frame.activations[column][head]) for column in ("rms", "spread"))
-        outlook = Outlook(frame.step, rms, spread, frame.head_gradient)
+        rms, std, spread = (float(frame.activations[column][head]) for column in ("rms", "std", "spread"))
+        spread = 0.0 if spread < SPREAD_NOISE or rms == 0 else spread
+        variation = std if frame.activations["units"][head] == 1 and spread >= 0 else min(rms * spread, std)
+        outlook = Outlook(frame.step, rms, spread, variation, frame.head_gradient)
         self.outlooks.append(outlook)
         if len(self.opening) < OPENING:
             self.opening.append(outlook)
         self.peak_gradient = max(self.peak_gradient, outlook.gradient)
-        self.peak_variation = max(self.peak_variation, rms * spread)
+        self.peak_variation = max(self.peak_variation, variation)
 
     def _follow_layers(self) -> None:
         now = self.layers.now
