@@ -1,0 +1,42 @@
+"""What the callbacks share: a watcher that follows a trainer's own count of steps."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from ..watcher import Watcher, watch
+
+OPTIONS = [name for name in inspect.signature(watch).parameters if name not in ("model", "run")]
+
+
+class Follower:
+    watcher: Watcher | None
+    """That of the training in progress, or of the last one. None before the first."""
+
+    def __init__(self, run: Any = None, **options: Any) -> None:
+        if unknown := [name for name in options if name not in OPTIONS]:
+            raise TypeError(f"{unknown[0]!r} is not an option of watch(). Those are {', '.join(OPTIONS)}.")
+        self.watcher = None
+        self._run, self._options = run, options
+        self._offset: int | None = None  # of our count from the trainer's, while it trains
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Trainers pickle their callbacks, for other processes and along with a saved model."""
+        return {**vars(self), "watcher": None, "_offset": None}
+
+    def _follow(self, model: nn.Module, global_step: int, runs: list[Any]) -> None:
+        """The next update is `global_step`. `runs` are the trainer's own, if it tells them."""
+        if self.watcher is not None and self._offset is not None:
+            self.watcher._recorder.renumber(global_step + self._offset)
+            return
+        first = self._options.get("start_step")
+        first = global_step if first is None else first
+        run = (runs or None) if self._run is None else self._run
+        self.watcher = watch(model, run, **{**self._options, "start_step": first})
+        self._offset = first - global_step
+
+    def _finish(self) -> None:
+        self._offset = None
+        if self.watcher is not None:
+            self.watcher.close()

@@ -1,0 +1,33 @@
+"""A callback for the Trainer of Hugging Face Transformers."""
+
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from .following import Follower
+
+__all__ = ["TorchspaceCallback"]
+
+
+class TorchspaceCallback(Follower, TrainerCallback):
+    """Watches the model during `train`, and numbers the steps as `state.global_step` does.
+
+    It takes the arguments of `watch`, without the model. `run` defaults to the active W&B and MLflow runs,
+    which are those that `report_to` starts. The `watcher` attribute has the findings and the recording.
+    """
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._finish()  # no event tells of a `train` that raised
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        # By the first step the trackers' callbacks have started their runs, wherever they are in the list.
+        self._follow(kwargs["model"], state.global_step, [])
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._finish()
