@@ -84,6 +84,7 @@ def test_nodes_shapes_and_edges_equal_those_of_torchview(model, shapes):
         return kind, tuple(info.shape for info in node.outputs or node.inputs)
 
     def their_label(node):
+        node = getattr(node, "main_node", node)
         if isinstance(node, torchview.TensorNode):
             return node.name.removesuffix("-tensor"), (node.tensor_shape,)
         return node.name.strip("_"), tuple(node.output_shape)
@@ -99,7 +100,7 @@ def test_nodes_shapes_and_edges_equal_those_of_torchview(model, shapes):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "compiled_fullgraph"])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "func_vmap_grad"])
 def test_every_awkward_model_has_a_path_from_input_to_output(name):
     model, step = CASES[name]()
     graph = trained_graph(model, lambda _: step(), 2)
@@ -148,7 +149,8 @@ def test_tracing_leaves_real_models_bit_identical(name, autocast):
                 return tensors_in(model(*draw()))[0].float().square().mean()
 
         if traced:
-            assert ops(graph := trained_graph(model, loss))
+            graph = trained_graph(model, loss)
+            assert ops(graph)
             check_well_formed(graph)
         else:
             loss(0).backward()

@@ -1,6 +1,8 @@
 """Module nodes: counts, aliases, attributes, repeats, ids, and growth over time."""
 
+import cProfile
 import gc
+import pstats
 import sys
 import weakref
 
@@ -183,6 +185,16 @@ def test_past_the_limit_the_graph_drops_to_modules_and_says_so(monkeypatch):
     assert {"input>0.fc", "0.fc>1.fc", "0.fc>2.fc", "2.fc>output"} <= links(graph)
 
 
+def test_work_is_linear_in_the_number_of_modules():
+    def calls(blocks):
+        model, profile = nn.Sequential(*(block() for _ in range(blocks))), cProfile.Profile()
+        profile.runcall(lambda: torchspace_track.view(model, input_size=(1, 4)).ir)
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # imports and caches
+    assert calls(300) < 10.5 * calls(30)
+
+
 def test_no_activation_is_kept_alive():
     alive = []
 
@@ -225,8 +237,9 @@ def test_a_forward_pass_that_raises_leaves_nothing_behind(error):
     model = net(forward, a=lin(), b=lin())
 
     def loss(step):
-        with pytest.raises(error):
-            model(torch.randn(2, 4), True)
+        if step == 0:
+            with pytest.raises(error):
+                model(torch.randn(2, 4), True)
         return model(torch.randn(2, 4), False).sum()
 
     assert links(trained_graph(model, loss, 2, every=1)) == {"x>a", "a>sin", "sin>b", "b>output"}

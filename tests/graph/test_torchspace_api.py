@@ -207,18 +207,23 @@ class Restless(nn.Module):
         return self.frozen(x + self.table(torch.tensor([0, 1])))
 
 
+def view_that_fails(model, x):
+    with pytest.raises(RuntimeError, match="failed on the example input"):
+        torchspace.view(model, x[:, :3])
+
+
 @pytest.mark.parametrize(
     "look",
     [
         lambda model, x: torchspace.view(model, x, mode="train"),
         lambda model, x: torchspace.view(model, x, device="meta"),
         lambda model, x: torchspace.view(model, x).draw_graph(mode="train"),
-        lambda model, x: pytest.raises(RuntimeError, torchspace.view, model, x[:, :3]),
+        view_that_fails,
     ],
 )
 def test_a_model_that_changes_itself_is_left_as_it_was(look):
     model, x = Restless(), torch.ones(2, 4)
-    weights, state, keys = list(model.parameters()), copy.deepcopy(model.state_dict()), set(vars(model))
+    weights, keys = list(model.parameters()), set(vars(model))
     pending = model.frozen(x).sum()
     state = copy.deepcopy(model.state_dict())
     draws = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]

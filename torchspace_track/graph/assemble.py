@@ -16,6 +16,7 @@ MAX_FAN_IN = 8  # without its additions, a residual stream would link every bloc
 class Assembly:
     def __init__(self, modules: dict[str, Registered]) -> None:
         self.modules = modules
+        self.reduced = ""
         self._nodes: dict[str, Node] = {}
         self._after: dict[str | None, list[str]] = defaultdict(list)  # the nodes that first followed each
         self._edges: dict[Edge, None] = {}
@@ -33,8 +34,9 @@ class Assembly:
     def has(self, name: str, call: int) -> bool:
         return module_id(name, call) in self._nodes
 
-    def merge(self, events: Iterable[Event]) -> None:
-        """Add a pass. What an earlier pass said about a node stands."""
+    def merge(self, events: Iterable[Event]) -> bool:
+        """Add a pass, and tell whether it held news. What an earlier pass said about a node stands."""
+        size = len(self._nodes), len(self._edges)
         ids: dict[Event | None, str] = {}
         turns: Counter[Hashable] = Counter()
         self._previous = None
@@ -55,11 +57,12 @@ class Assembly:
             self._add(_node(ids[event], parent, event))
         for target, event in ((ids[event], event) for event in ids if event is not None):
             self._edges.update((Edge(ids[feed], target), None) for feed in event.feeds if feed in ids)
+        return size != (len(self._nodes), len(self._edges))
 
     def graph(self) -> Graph:
         nodes = [self._with_facts(node) for node in self._in_order()]
         nodes += self._never_run(nodes)
-        edges, reduced = list(self._edges), ""
+        edges, reduced = list(self._edges), self.reduced
         if (ops := len(self._op_ids)) > MAX_OPS:
             nodes, edges = _without_ops(nodes, edges)
             reduced = f"Only modules are shown: the model runs {ops:,} ops, and the limit is {MAX_OPS:,}."

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..capture.stopwatch import Stopwatch
 from ..recording.graph import Graph
 from . import compiled
 from .assemble import Assembly
@@ -18,6 +19,7 @@ from .sites import call_site
 from .tracer import Tracer
 
 Call = tuple[str, int, nn.Module]
+UNFOLLOWED = "Ops and edges are missing for a compiled graph that calls modules inside control flow."
 
 
 class GraphBuilder:
@@ -27,6 +29,7 @@ class GraphBuilder:
         self.on_input: Callable[[Arguments, dict[str, Any]], None] | None = (
             None  # hears the model's arguments
         )
+        self.stopwatch: Stopwatch | None = None  # if this pass is timed
         self._model = weakref.ref(model)
         self._hooked = weakref.WeakValueDictionary(names)
         self._attributes = collect_attributes
@@ -67,12 +70,12 @@ class GraphBuilder:
         if error is not None:
             raise error
         for tracer in passes:
-            self._assembly.merge(tracer.finish())
-            self._graph = None
+            if self._assembly.merge(tracer.finish()):
+                self._graph = None
 
     def discard(self) -> None:
         self._listener.listen(None)
-        self._passes, self._listener.error = [], None
+        self._passes, self._listener.error, self.stopwatch = [], None, None
 
     @property
     def graph(self) -> Graph:
@@ -102,7 +105,11 @@ class GraphBuilder:
 
     def _op(self, operator: Operator, args: Arguments, kwargs: dict[str, Any], result: Any) -> None:
         if compiled.current.run is None and not torch.compiler.is_compiling():
+            if self.stopwatch:
+                self.stopwatch.stop()
             self._passes[-1].op(operator, args, kwargs, result)
+            if self.stopwatch:
+                self.stopwatch.start()
 
     def _deferred_to_replay(self, name: str, call: int, module: nn.Module) -> bool:
         run = compiled.current.run
@@ -119,14 +126,14 @@ class GraphBuilder:
         try:
             if isinstance(run.script, Exception):
                 raise run.script
-            if run.taps != sum(bool(step.tap) for step in run.script.steps):
-                raise RuntimeError("modules ran inside compiled control flow, whose edges cannot be followed")
-            with unseen(), torch.inference_mode(False):
-                self._replay_steps(run.script, stand_ins(run.script, run.real), tapped)
+            # The numbers differ if a module ran inside torch.cond or an autograd Function.
+            if run.taps == sum(bool(step.tap) for step in run.script.steps):
+                with unseen(), torch.inference_mode(False):
+                    self._replay_steps(run.script, stand_ins(run.script, run.real), tapped)
+            else:
+                self._assembly.reduced, self._graph = UNFOLLOWED, None
         except Exception as error:
             self._listener.error = error
-            for name, call, _ in tapped.values():
-                self.sighted(name, call)
         self._listen()
 
     def _replay_steps(self, script: Script, tensors: list[torch.Tensor], tapped: dict[int, Call]) -> None:

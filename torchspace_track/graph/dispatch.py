@@ -46,6 +46,9 @@ def operator_of(func: Any) -> Operator:
 class Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or else dynamo would give up, and run the user's compiled code eagerly

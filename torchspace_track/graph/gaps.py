@@ -1,6 +1,7 @@
-"""Recovers from the autograd graph the ops that ran while no watched module was open.
+"""Recovers from the autograd graph the ops that nothing saw running.
 
-A `training_step` that calls its children itself has no hook around it, so nothing can follow its ops.
+A `training_step` that calls its children itself has no hook around it, and a compiled helper function
+runs kernels of its own.
 """
 
 import re
@@ -24,7 +25,8 @@ class Gaps:
         # An in-place op on a view continues the history of its base.
         for each in (tensor._base, tensor):
             if each is not None and each.grad_fn is not None:
-                each.grad_fn.metadata[self._mark, each.output_nr] = events
+                node: Any = each.grad_fn
+                node.metadata[self._mark, each.output_nr] = events
 
     def makers(self, tensor: Tensor) -> list[Event]:
         """The events behind a tensor, with new ones for the ops since the marked tensors."""

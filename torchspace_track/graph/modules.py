@@ -71,8 +71,8 @@ def survey(model: nn.Module, hooked: Mapping[str, nn.Module], attributes: bool) 
 
 
 def _type_name(module: nn.Module) -> str:
-    if isinstance(module, torch.jit.RecursiveScriptModule):
-        return str(module.original_name)
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(getattr(module, "original_name", type(module).__name__))
     return str(type_before_parametrizations(module).__name__)
 
 

@@ -23,6 +23,7 @@ _FAMILIAR = {
     "index_put": "setitem",
     "copy_slices": "setitem",
     "safe_softmax": "scaled_dot_product_attention",
+    "compiled_function": "compiled",
     "concat": "cat",
     "concatenate": "cat",
 }

@@ -1,7 +1,7 @@
 """Gathers the dispatcher's operators into the ops that the model's code wrote."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -103,6 +103,8 @@ class Ops:
         grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         shown = outputs if operator.name == event.name else outputs[:1]
         event.outputs = tuple(describe(tensor, grad and _differentiable(tensor)) for tensor in shown)
+        if event.name == "setitem" and (whole := burst.before.get(outputs[0])):  # it wrote into a slice
+            event.outputs = (replace(whole, requires_grad=event.outputs[0].requires_grad),)
         return event
 
     def _custom(

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -81,7 +81,7 @@ class _Props:
         self._pending: list[Any] = []
         modules = named_modules(model).values()
         self._buffers = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
-        # Helper objects of the model's own packages are its state. A trainer or a logger is not ours to rewind.
+        # Objects of the model's own packages are its state. A trainer or a logger is not ours to rewind.
         self._packages = {_package(module) for module in modules} - {"torch"}
 
     def swap(self, value: Any) -> Any:
@@ -148,7 +148,8 @@ class _Props:
         if self.keep_integers and not (tensor.is_floating_point() or tensor.is_complex()):
             device = tensor.device
         if is_lazy(tensor):
-            return type(tensor)(tensor.requires_grad, device=device, dtype=tensor.dtype)  # type: ignore[call-overload,no-any-return]
+            kind: Any = type(tensor)
+            return cast(Tensor, kind(tensor.requires_grad, device=device, dtype=tensor.dtype))
         # Batch norm does not declare that it writes to its buffers, so the sandbox would not notice.
         values = tensor.data.to(device, copy=id(tensor) in self._buffers)
         self._sandbox.protect(values)

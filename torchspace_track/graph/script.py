@@ -126,7 +126,10 @@ def _is_in_place(name: str, node: fx.Node) -> bool:
 def _site(node: fx.Node, name: str) -> Site:
     if _AUGMENTED.fullmatch(name):
         name = name[1:]
-    name = {"getitem": "index", "autograd_function_apply": "Function"}.get(name) or familiar(name)
+    if name == "autograd_function_apply":  # only the line of source still names the class
+        name = (["Function"] + re.findall(r"(\w+)\.apply\(", node.stack_trace or ""))[-1]
+    else:
+        name = "index" if name == "getitem" else familiar(name)
     frames = [(path, line) for path, line in _FRAME.findall(node.stack_trace or "") if is_users(path)]
     source = f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
     return Site(tuple(frames), name, source)

@@ -53,6 +53,8 @@ class Tracer:
         event.inputs = tuple(map(describe, tensors))
         if not self.open:
             self._take_inputs(event, _named_tensors(module, args, kwargs))
+        elif self.follows_ops:
+            self._recover(tensors)
         self._add(event)
         has_children = next(module.children(), None) is not None
         stock = str(getattr(module.forward, "__module__", "")).startswith("torch.nn.modules.")
@@ -64,6 +66,7 @@ class Tracer:
         self.open.append(OpenCall(event, makers, grad, sealed, shows_ops))
 
     def op(self, operator: Operator, args: Arguments, kwargs: dict[str, Any], result: Any) -> None:
+        self._recover(tensors_in((args, kwargs)))
         self._ops.record(operator, args, kwargs, result, op_site(self._functions), self.open[-1].grad)
 
     def compiled_op(self, step: Step, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -73,7 +76,10 @@ class Tracer:
 
     def leave(self, module: nn.Module, output: Any) -> None:
         self._ops.interrupt()
-        call, tensors = self.open.pop(), outputs_in(output)
+        tensors = outputs_in(output)
+        if self.follows_ops:
+            self._recover(tensors)
+        call = self.open.pop()
         call.event.outputs = tuple(map(describe, tensors))
         if _is_leaf(call):
             _absorb_ops(call)
@@ -81,10 +87,10 @@ class Tracer:
                 if vars(module).get("inplace") is True:
                     self._flow.wrote(tensor, call.event)
                 self._flow.made(tensor, [call.event])
-        if not self.open:
-            for index, tensor in enumerate(tensors):
-                makers = self._flow.makers([tensor])
-                self._gaps.mark(tensor, makers)
+        for index, tensor in enumerate(tensors):
+            makers = self._flow.makers([tensor])
+            self._gaps.mark(tensor, makers)
+            if not self.open:
                 info = (describe(tensor),)
                 self._events.append(Event("output", "output", call.event, index, inputs=info, feeds=makers))
 
@@ -116,6 +122,16 @@ class Tracer:
         if self.open:
             event.caller = self.open[-1].event
             self.open[-1].inner.append(event)
+
+    def _recover(self, tensors: list[Tensor]) -> None:
+        """A result that no operator made comes from a compiled function, and only autograd knows its past."""
+        for tensor in tensors:
+            if (
+                tensor.grad_fn is not None
+                and not self._flow.knows(tensor)
+                and not self._flow.makers([tensor])
+            ):
+                self._flow.made(tensor, self._gaps.makers(tensor))
 
     def _take_inputs(self, owner: Event, tensors: list[tuple[str, Tensor]]) -> None:
         """The arguments of an outermost call come from an earlier one, or else are the model's inputs."""
