@@ -61,9 +61,7 @@ def long_run():
         step, flushing = train(3000), statistics.median(flush() for _ in range(9))
         gc.collect()
         memory = psutil.Process().memory_info().rss / 1e6
-        print(
-            f"step {label}: {memory:.0f} MB, step {step * 1e3:.2f} ms, flush with panel {flushing * 1e3:.0f} ms"
-        )
+        print(f"step {label}: {memory:.0f} MB, step {step * 1e3:.2f} ms, flush {flushing * 1e3:.0f} ms")
     watcher.close()
 
 

@@ -63,7 +63,7 @@ class Publisher:
                 resuming.restore(tracker, self.folder, notes)
             self.next_step, self.previous = resuming.earlier(self.folder, start_step)
         except BaseException:
-            self._journal.close()
+            self._journal.discard()
             raise
         if start_step is None:
             self.next_step = max([self.next_step, *(it.logged_steps() for it in destinations.trackers)])

@@ -42,6 +42,19 @@ def load(
         return reader.read(Path(folder), files, chosen)
 
 
+def listings(source: Any) -> dict[str, layout.Listing]:
+    """The files of every recording in a source, by a `name` that `load` takes. Nothing is downloaded."""
+    place = _locate(source)
+    if isinstance(place, Path):
+        root = _root(place)
+        found = {slug: layout.listing(root / slug) for slug in _slugs(root)}
+    else:
+        found = {slug: place.files(slug) for slug in place.slugs()}
+    if not found:
+        raise _no_recording(str(place) if isinstance(place, Path) else place.address)
+    return found
+
+
 def sync(folder: str | os.PathLike[str], run: Any) -> int:
     """Upload whatever `run` lacks of the recordings in `folder`, which is left as it is.
 
@@ -50,10 +63,7 @@ def sync(folder: str | os.PathLike[str], run: Any) -> int:
     from .publishing.syncing import upload
 
     root = _root(Path(folder).expanduser())
-    slugs = _slugs(root)
-    if not slugs:
-        raise _no_recording(str(folder))
-    return upload([root / slug for slug in slugs], run)
+    return upload([root / slug for slug in listings(root)], run)
 
 
 def _named_folder(path: Path, name: str | None) -> Path:

@@ -17,6 +17,7 @@ from torchspace_track.recording.lock import InUseError
 from torchspace_track.recording.result import Summary
 from torchspace_track.recording.samples import COLUMNS, Origin, Step
 from torchspace_track.recording.tables import replay
+from torchspace_track.sources import listings
 
 from .feed import LAYERS, Feed, finding, graph_of, keys_of, sample_of, steps_in, until
 
@@ -172,6 +173,10 @@ def test_named_models_share_a_folder():
     for feed in feeds:
         feed.close()
     assert [len(load("run", name=name).steps) for name in ("generator", "critic")] == [2, 3]
+    assert {name: layout.next_step(files) for name, files in listings("run").items()} == {
+        "generator": 2,
+        "critic": 3,
+    }
     assert load("run/critic").name == load("run/critic", name="critic").name == "critic"
     with pytest.raises(ValueError, match=r"several recordings.*'critic', 'generator'"):
         load("run")

@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 
 from torchspace_track import load
 from torchspace_track.recording.lock import InUseError
-from torchspace_track.sources import sync
+from torchspace_track.sources import listings, sync
 
 from .feed import Feed, finding, steps_in, until
 
@@ -93,6 +93,7 @@ def test_several_models_share_a_run(mlflow_sqlite):
             Feed(run, name="twice"), Feed(run, name="twice")
 
     assert [len(load(run, name=name).steps) for name in ("generator", "critic")] == [3, 4]
+    assert list(listings(run)) == ["critic", "generator", "twice"]
     with pytest.raises(ValueError, match="'critic', 'generator'"):
         load(run)
     tags, metrics = data(run).tags, data(run).metrics
@@ -181,6 +182,7 @@ def test_an_unknown_run_is_refused_at_once(mlflow_sqlite):
     for call in (Feed, load):
         with pytest.raises(ValueError, match="MLflow has no run 'abc'"):
             call("runs:/abc")
+    assert not Path("torchspace/abc").exists()
     with mlflow.start_run() as run, pytest.raises(ValueError, match="not a recording"):
         load(run)
 
@@ -288,6 +290,9 @@ def test_exit_does_not_wait_for_a_hung_server_and_sync_finishes_the_job(mlflow_s
     address = f"runs:/{process.stdout.readline().strip()}"
     with mlflow_server.frozen():
         _, errors = process.communicate("\n")
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="gave no answer"):
+            patch.setattr("torchspace_track.trackers.mlflow_store.PATIENCE", 0.5)
+            load(address)
     assert process.returncode == 0
     assert f"torchspace-track sync {Path('here/b').resolve()} {address}" in errors
 

@@ -18,7 +18,13 @@ import pytest
 
 ENTITY, PROJECT = "me", "proj"
 PAGE = 2  # artifacts in one reply, so that readers must page
-_PROJECT = {"id": "p", "internalId": "p", "name": PROJECT, "entity": {"id": "e", "name": ENTITY}}
+_PROJECT = {
+    "id": "p",
+    "internalId": "p",
+    "name": PROJECT,
+    "entityName": ENTITY,
+    "entity": {"id": "e", "name": ENTITY},
+}
 _DATE = "2026-01-01T00:00:00"
 
 
@@ -63,7 +69,11 @@ class WandbMock(ThreadingHTTPServer):
                 empty = {"edges": []}
                 user = dict.fromkeys(("id", "entity", "username", "name"), ENTITY) | {"email": "me@x.invalid"}
                 more = {"admin": False, "flags": "{}", "deletedAt": None, "apiKeys": empty, "teams": empty}
-                return {"viewer": user | more}
+                return {"viewer": user | more, "serverInfo": {"cliVersionInfo": {"max_cli_version": "1.0"}}}
+            case "InputFields":  # older SDKs ask what the server supports
+                return {"TypeInfo": {"inputFields": [{"name": "ttlDurationSeconds"}]}}
+            case "ProbeProjectInput" | "ProbeRunInput":
+                return {kind: {"fields": [{"name": "projectId"}]} for kind in ("ProjectType", "RunType")}
             case "ServerFeaturesQuery":
                 return {"serverInfo": {"features": []}}
             case "UpsertBucket":
@@ -104,27 +114,26 @@ class WandbMock(ThreadingHTTPServer):
             case "CommitArtifact":
                 self.artifacts[given["artifactID"]]["committed"] = True
                 return {"commitArtifact": {"artifact": {"id": given["artifactID"], "digest": "d"}}}
+            case "ArtifactByID":
+                return {"artifact": self._artifact(given["id"])}
             case "FetchArtifactManifest":
-                file = {"directUrl": f"{self.url}/store/manifests/{given['id']}"}
-                return {"artifact": {"currentManifest": {"file": file}}}
+                key = given.get("id") or list(self.artifacts)[int(given["name"].rpartition(":v")[2])]
+                artifact = {"currentManifest": {"file": {"directUrl": f"{self.url}/store/manifests/{key}"}}}
+                return {"artifact": artifact, "project": {"artifact": artifact}}
             case "RunOutputArtifacts":
+                run = given.get("run") or given["runName"]
                 found = [
-                    k for k, it in self.artifacts.items() if it["committed"] and it["runName"] == given["run"]
+                    key for key, it in self.artifacts.items() if it["committed"] and it["runName"] == run
                 ]
                 start = int(given.get("cursor") or 0)
-                edges = [
-                    {"node": self._artifact(key, found.index(key))} for key in found[start : start + PAGE]
-                ]
+                edges = [{"node": self._artifact(key)} for key in found[start : start + PAGE]]
                 page = {
                     "__typename": "PageInfo",
                     "endCursor": str(start + PAGE),
                     "hasNextPage": start + PAGE < len(found),
                 }
-                return {
-                    "project": {
-                        "run": {"artifacts": {"totalCount": len(found), "pageInfo": page, "edges": edges}}
-                    }
-                }
+                listed = {"totalCount": len(found), "pageInfo": page, "edges": edges}
+                return {"project": {"run": {"artifacts": listed, "outputArtifacts": listed}}}
         return {}
 
     def _slot(self, name):
@@ -141,8 +150,8 @@ class WandbMock(ThreadingHTTPServer):
             **{"logLineCount": 0, "eventsLineCount": 0, "summaryMetrics": json.dumps(self.summary(name))},
         }
 
-    def _artifact(self, key, version):
-        given = self.artifacts[key]
+    def _artifact(self, key):
+        given, version = self.artifacts[key], list(self.artifacts).index(key)
         sequence = {
             "__typename": "ArtifactSequence",
             "name": given["artifactCollectionName"],
@@ -188,7 +197,8 @@ class _Handler(BaseHTTPRequestHandler):
             for name, chunk in request.get("files", {}).items():
                 server.lines[self.path.split("/")[-2]][name] += chunk["content"]
         elif self.path == "/graphql":
-            operation = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])[1]
+            named = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])
+            operation = named[1] if named else "Viewer"  # how older SDKs check the key
             server.calls.append((operation, request.get("variables") or {}))
             reply = {"errors": [{"message": "refused"}]}
             # An error, since the SDK would retry a dropped connection for days.

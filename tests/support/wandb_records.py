@@ -2,6 +2,7 @@
 
 import json
 import struct
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,8 +34,13 @@ def records(folder) -> Records:
     from wandb.proto.wandb_internal_pb2 import Record
 
     (log,) = Path(folder).glob("run-*.wandb")
+    for _ in range(100):  # older SDKs write the end of the file just after finish() has returned
+        stored = list(map(Record.FromString, _payloads(log.read_bytes())))
+        if any(record.HasField("exit") for record in stored):
+            break
+        time.sleep(0.1)
     found = Records()
-    for record in map(Record.FromString, _payloads(log.read_bytes())):
+    for record in stored:
         match record.WhichOneof("record_type"):
             case "history":
                 found.history.append(_values(record.history.item))
@@ -62,7 +68,7 @@ def _payloads(data):
             continue
         position += _FRAME.size + size
         payload += data[position - size : position]
-        if kind in (_WHOLE, _LAST):
+        if kind in (_WHOLE, _LAST) and position <= len(data):
             yield payload
             payload = b""
 

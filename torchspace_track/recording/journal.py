@@ -1,6 +1,7 @@
 """The writing end of a recording. One thread uses it at a time."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,7 +32,8 @@ class Journal:
         self._lock = lock.acquire(folder)
         try:
             for draft in folder.glob(".*.draft"):  # left by a killed process
-                draft.unlink()
+                if layout.is_ours(draft.stem[1:]):
+                    draft.unlink()
             found = reader.read_marker(folder)
             if found is None:
                 writer.write_document(folder / layout.MARKER, layout.Marker(layout.FORMAT, name))
@@ -89,6 +91,15 @@ class Journal:
 
     def close(self) -> None:
         self._lock.close()
+
+    def discard(self) -> None:
+        """Close, and leave nothing behind of a recording that never began."""
+        self.close()
+        with suppress(OSError):
+            if not layout.sessions(layout.listing(self.folder)):
+                for file in (layout.MARKER, layout.LOCK):
+                    (self.folder / file).unlink()
+                self.folder.rmdir()
 
     def _start_session(self) -> None:
         # Past every earlier one, even if this machine's clock is behind.

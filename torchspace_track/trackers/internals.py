@@ -60,7 +60,7 @@ def before_mlflow_ends(run_id: str, callback: Callback) -> Callback:
                 _mlflow_callbacks.remove(entry)
             # If another library has wrapped ours since, ours stays, and does nothing.
             outermost = client.set_terminated
-            if not _mlflow_callbacks and getattr(outermost, "torchspace_wrapper", None) is outermost:
+            if not _mlflow_callbacks and vars(outermost).get("torchspace_wrapper") == outermost:
                 client.set_terminated = outermost.__wrapped__
 
     return remove

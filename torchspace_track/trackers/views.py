@@ -45,9 +45,9 @@ def alert_text(finding: Finding, model: str) -> str:
 def description(current: str, slug: str, model: str, findings: list[Finding], link: str) -> str:
     """A run's Markdown description with this model's block put in. The rest of the text is kept."""
     begin, end = (f"<!-- {mark}{f' {slug}' if slug else ''} -->" for mark in ("torchspace", "/torchspace"))
-    title = f"torchspace, {_markdown(model, 60)}" if model else "torchspace"
-    lines = [f"**{title}:** [Open the panel]({link}) · {_markdown(verdict(findings), 160)}"]
-    lines += [f"- {_markdown(finding.message, 240)}" for finding in alerts(findings)[:2]]
+    title = f"torchspace, {markdown(model, 60)}" if model else "torchspace"
+    lines = [f"**{title}:** [Open the panel]({link}) · {markdown(verdict(findings), 160)}"]
+    lines += [f"- {markdown(finding.message, 240)}" for finding in alerts(findings)[:2]]
     block = "\n".join([begin, "", *lines, "", end])
     updated, found = re.subn(f"{begin}.*?{end}", lambda _: block, current, count=1, flags=re.DOTALL)
     # On top, since the UI folds the description after four lines.
@@ -59,7 +59,7 @@ def _inert(text: str) -> str:
     return re.sub(r"<(?=[^\s\d=])", "\u2039", text)
 
 
-def _markdown(text: str, limit: int) -> str:
+def markdown(text: str, limit: int) -> str:
     """Character references for whatever could be markup. An underscore inside a word cannot."""
     markup = r"[\\`*\[\]<>&~|$@]|(?<![^\W_])_|_(?![^\W_])|:(?=/)|(?<=www)\.|^[-+=#]"
     return re.sub(markup, lambda match: f"&#{ord(match[0])};", one_line(text, limit).strip())

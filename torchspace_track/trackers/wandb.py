@@ -47,9 +47,10 @@ class WandbTracker(Tracker):
         self._logged: dict[str, float] = {}
         self._files: dict[str, tuple[tuple[int, int], Any]] = {}  # size and time, and the manifest's entry
         self._version_due = False
-        # W&B keeps every page. This gives 34 in a week, besides those for alerts and the last.
+        # W&B keeps every page. This gives about 30 in a week, besides those for alerts and the last.
         self._showing = Pace(20, 1 / 2, 12 * 3600)
-        self._shown: tuple[int, int] | None = None  # the page's hash, and the number of notifications
+        self._shown_page: int | None = None  # its hash
+        self._shown_alerts = 0
         self._requested_bytes = 0
 
     def store(self) -> Store | None:
@@ -85,10 +86,16 @@ class WandbTracker(Tracker):
 
     def send(self, bulletin: Bulletin) -> None:
         with _refusals():
-            try:
-                artifact = self._log_files(bulletin)
-            finally:  # the panel comes from memory, and can go out while the disk is full
-                self._log_views(bulletin)
+            # The panel first: an artifact waits for the server, and so does a Table.
+            showing = self._time_to_show(bulletin)
+            if showing and bulletin.panel:
+                page = wandb.Html(bulletin.panel, inject=False, data_is_not_path=True)
+                self._log({f"{self.prefix}/panel": page})
+            artifact = self._log_files(bulletin)
+            if showing:
+                latest = _table(views.latest_frame(bulletin.latest, MAX_TABLE_ROWS))
+                findings = _table(views.findings_frame(bulletin.summary.findings))
+                self._log({f"{self.prefix}/latest_step": latest, f"{self.prefix}/findings": findings})
         # Waiting keeps versions from piling up behind a stalled one. The last must not wait its turn, though.
         while artifact and not self.abandoned and (bulletin.final or not self.closing):
             with suppress(TimeoutError):
@@ -140,26 +147,17 @@ class WandbTracker(Tracker):
         self._version_due = False
         return artifact
 
-    def _log_views(self, bulletin: Bulletin) -> None:
-        findings = bulletin.summary.findings
-        state = hash(bulletin.panel), min(len(alerts(findings)), signals.MAX_NOTIFICATIONS)
-        if self._shown and self._shown[0] == state[0]:
-            return
-        if not (bulletin.final or self._showing.due() or (self._shown and state[1] > self._shown[1])):
+    def _time_to_show(self, bulletin: Bulletin) -> bool:
+        alerted = min(len(alerts(bulletin.summary.findings)), signals.MAX_NOTIFICATIONS)
+        if hash(bulletin.panel) == self._shown_page:
+            return False
+        if not (bulletin.final or self._showing.due() or alerted > self._shown_alerts):
             if not bulletin.requested or self._requested_bytes + len(bulletin.panel) > MAX_REQUESTED_BYTES:
-                return
+                return False
             self._requested_bytes += len(bulletin.panel)
         self._showing.done()
-        self._shown = state[0], max(state[1], self._shown[1] if self._shown else 0)
-        if bulletin.panel:
-            self._log(
-                {f"{self.prefix}/panel": wandb.Html(bulletin.panel, inject=False, data_is_not_path=True)}
-            )
-        frames = {
-            "latest_step": views.latest_frame(bulletin.latest, MAX_TABLE_ROWS),
-            "findings": views.findings_frame(findings),
-        }
-        self._log({f"{self.prefix}/{key}": _table(frame) for key, frame in frames.items()})
+        self._shown_page, self._shown_alerts = hash(bulletin.panel), max(alerted, self._shown_alerts)
+        return True
 
     @property
     def _artifact_name(self) -> str:
