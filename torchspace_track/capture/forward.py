@@ -1,6 +1,8 @@
 """What happens as each module is entered and left: the every-step check, measuring, and tracing."""
 
+import inspect
 import math
+import traceback
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -48,9 +50,18 @@ class Forward:
         self._pass: Pass | None = None
         self._sinks: deque[list[GradientSink]] = deque(maxlen=MAX_COMPILED_PASSES)
 
+    def is_inside(self, site: Site) -> bool:
+        """Whether another call encloses this one. No hook hears of a KeyboardInterrupt, so look twice."""
+        calls = self.stack.calls
+        if calls and calls[0].site is site:
+            code = getattr(inspect.unwrap(type(site.module()).forward), "__code__", None)  # type: ignore[union-attr]
+            if not any(frame.f_code is code for frame, _ in traceback.walk_stack(None)):
+                self.end_pass()
+        return bool(self.stack.calls)
+
     def begins_trip(self, tapped: bool) -> bool:
         """Whether the call that is being entered comes from outside, and may be training."""
-        if self.stack.calls or not (self._every_pass or is_training_pass(tapped)):
+        if not (self._every_pass or is_training_pass(tapped)):
             return False
         if internals.under_transform():
             self.met_transform = True

@@ -66,7 +66,7 @@ class Output:
     """A tensor, measured once however many modules return it."""
 
     tensor: "weakref.ref[Tensor]"
-    version: int
+    state: tuple[int, bool]  # version and requires_grad; a checkpoint sets the latter afterwards
     reading: Reading | None
     keys: list[Key] = field(default_factory=list)  # for its gradient, outermost module first
 
@@ -113,10 +113,10 @@ class Outputs:
         name, module = call.site.name, call.site.module()
         assert module is not None
         for index, tensor in enumerate(self._capped(call, tensors)):
-            output, version = current.outputs.get(id(tensor)), internals.version(tensor)
-            if tapped or output is None or output.tensor() is not tensor or output.version != version:
+            output, state = current.outputs.get(id(tensor)), (internals.version(tensor), tensor.requires_grad)
+            if tapped or output is None or output.tensor() is not tensor or output.state != state:
                 extras = PLAIN if tensor.is_nested else extras_for(module, tensor, current.unit_axes)
-                output = Output(weakref.ref(tensor), version, self._read(trip, call, tensor, extras))
+                output = Output(weakref.ref(tensor), state, self._read(trip, call, tensor, extras))
                 current.outputs[id(tensor)] = output
                 self.watch(tensor, partial(self._on_gradient, trip, output.keys))
             output.keys.insert(0, Key(name, "gradient", call.index, index))

@@ -56,7 +56,7 @@ class Recorder:
         timeline, forward = self.timeline, self._forward
         if not timeline.active or self._updates.repeating or internals.backward_id() != -1:
             return
-        if forward.stack.calls:
+        if forward.is_inside(site):
             with self._turn:
                 forward.enter(site, args, kwargs, tapped)
             return

@@ -148,7 +148,7 @@ def columns(tally: Tally) -> dict[str, NDArray[Any]]:
         "nan": tally.nan,
         "inf": tally.numel - tally.finite - tally.nan,
         "mean": if_finite(tally.mean),
-        "std": if_finite(tally.std),
+        "std": if_finite(np.where(tally.low == tally.high, 0, tally.std)),
         "rms": if_finite(rms),
         "min": if_finite(tally.low),
         "max": if_finite(tally.high),

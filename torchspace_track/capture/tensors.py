@@ -37,8 +37,11 @@ def tensors_in(value: Any, depth: int = MAX_DEPTH) -> list[Tensor]:
 def outputs_in(value: Any) -> list[Tensor]:
     """`tensors_in`, with the main one first: the logits rather than the loss or a mask before them."""
     found = tensors_in(value)
+    if len(found) < 2:
+        return found
     for index, tensor in enumerate(found):
-        if tensor.is_floating_point() and tensor.ndim > 0:
+        # While compiling, asking for a size would specialise the graph on it.
+        if tensor.is_floating_point() and tensor.ndim and (torch.compiler.is_compiling() or tensor.numel()):
             return [tensor, *found[:index], *found[index + 1 :]]
     return found
 

@@ -1,0 +1,99 @@
+"""What a step costs, counted rather than timed."""
+
+import time
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+from torchspace_track.capture.schedule import DENSE_STEPS, Schedule
+
+from .loops import loss_of, mlp, sampled, train
+
+
+@pytest.mark.parametrize("every", [1, 1000])
+def test_on_a_device_the_host_waits_once_and_copies_once_per_step(watch, as_on_a_device, monkeypatch, every):
+    model, counts = mlp(256, 12), Counter()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    watch(model, every)
+    train(model, 2, optimizer, lambda model: loss_of(model, 256))
+    for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__int__"):
+
+        def counted(self, name=name, original=getattr(torch.Tensor, name)):  # noqa: B008
+            counts[name] += 1
+            return original(self)
+
+        monkeypatch.setattr(torch.Tensor, name, counted)
+    train(model, 4, optimizer, lambda model: loss_of(model, 256))
+    assert counts == {"item": 4, "numpy": 4}
+
+
+@pytest.mark.parametrize("every", [1, 1000])
+def test_like_layers_add_few_reductions(watch, every):
+    def reductions(depth):
+        model = mlp(depth=depth)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        watch(model, every)
+        train(model, 2, optimizer)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            train(model, 1, optimizer)
+        return sum(event.name in ("aten::amax", "aten::_foreach_norm") for event in profile.events())
+
+    assert 0 < reductions(4) == reductions(40)
+
+
+def simulate(steps, seconds, cost):
+    schedule, chosen = Schedule("auto", 0), []
+    for step in range(steps):
+        sample = schedule.samples(step)
+        chosen += [step] * sample
+        schedule.ended(step, [1], sample, seconds + cost * sample, cost * sample)
+    return schedule, chosen
+
+
+@pytest.mark.parametrize(("seconds", "cost"), [(1.0, 0.001), (1.0, 0.3), (0.003, 0.005)])
+def test_auto_is_dense_at_first_and_then_keeps_to_its_budget(seconds, cost):
+    schedule, chosen = simulate(20_000, seconds, cost)
+    assert chosen[:DENSE_STEPS] == list(range(DENSE_STEPS)) and schedule.interval.bit_count() == 1
+    assert (len(chosen) - DENSE_STEPS) * cost / (20_000 * seconds) < (0.004 if seconds > 0.1 else 0.02)
+
+
+@pytest.mark.slow
+def test_a_million_steps_give_under_five_thousand_samples():
+    assert 2000 < len(simulate(1_000_000, 1.0, 1e-4)[1]) < 5000 - 1250  # the rest is for bursts
+
+
+def test_the_recording_states_interval_and_overhead(watch):
+    model = mlp()
+    watcher = watch(model, "auto", rules={"mute": ["*"]})
+    train(model, DENSE_STEPS + 8)
+    recording = watcher.recording
+    assert sampled(recording)[:DENSE_STEPS] == list(range(DENSE_STEPS))
+    assert recording.interval > 1 and 0 < recording.overhead < 1
+
+
+def test_time_per_module_is_the_users_alone(watch, monkeypatch):
+    clock = [0.0]
+
+    class Slow(nn.Linear):
+        def forward(self, x):
+            clock[0] += 2.0
+            return super().forward(x)
+
+    def clone(self, original=torch.Tensor.clone):
+        clock[0] += 100.0  # measuring a small tensor starts with a copy
+        return original(self)
+
+    model = nn.Sequential(Slow(8, 8), nn.Tanh(), Slow(8, 8))
+    watcher = watch(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "perf_counter", lambda: clock[0])
+        patch.setattr(torch.Tensor, "clone", clone)
+        train(model, 2)
+    stats = watcher.recording.stats.query("step == 1")
+    forward, backward = (
+        stats[stats.kind == kind].sort_values("order") for kind in ("activation", "gradient")
+    )
+    assert list(zip(forward.name, forward.seconds, strict=True)) == [("0", 2), ("1", 0), ("2", 2), ("", 4)]
+    assert list(backward.name) == ["", "2", "1", "0"]

@@ -1,0 +1,104 @@
+"""The numbers in a row, against float64."""
+
+import numpy as np
+import pytest
+import torch
+
+from torchspace_track.capture.meter import PLAIN, Extras
+from torchspace_track.capture.readback import Readback
+from torchspace_track.capture.sheet import Row, Sheet, pooled, sample_of
+from torchspace_track.recording.samples import Key, histogram
+
+from .oracle import assert_agrees, statistics
+
+
+@pytest.fixture(params=["host", "device"], autouse=True)
+def _both_paths(request):
+    torch.manual_seed(0)
+    if request.param == "device":
+        request.getfixturevalue("as_on_a_device")
+
+
+def measure(*parts, extras=PLAIN):
+    sheet = Sheet()
+    sheet.rows += [Row(Key("", "activation"), sheet.meter.add(part, extras)) for part in parts]
+    sample = sample_of(0, pooled([sheet], iter(Readback(sheet.results()).arrays())))
+    return {name: column[0] for name, column in sample.columns.items()}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_tensors_agree_with_float64(seed):
+    random = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    dtype = (torch.float32, torch.float64, torch.bfloat16, torch.float16)[seed % 4]
+    reach = {torch.float16: 1, torch.float64: 200}.get(dtype, 30)
+    parts = []
+    for _ in range(random.integers(1, 4)):
+        shape = tuple(random.integers(1, 70, random.integers(0, 4)))
+        values = torch.randn(shape, dtype=torch.float64) + random.choice([0, 3, 1e3 if reach > 1 else 30])
+        values = (values * 10 ** random.uniform(-reach, reach)).to(dtype)
+        for special in (0.0, np.nan, np.inf, -np.inf):
+            if random.random() < 0.3:
+                values[torch.rand(shape) < 0.1] = special
+        if len(shape) > 1:
+            values = values.transpose(0, -1)[::2]
+        parts.append(values)
+    assert_agrees(measure(*parts), statistics(*parts))
+
+
+AWKWARD = {
+    "tiny": lambda: torch.randn(50_000) * 1e-30,
+    "huge": lambda: torch.randn(50_000) * 1e30,
+    "near the largest float": lambda: torch.rand(1000) * 3e38,
+    "subnormal": lambda: torch.randn(1000) * 1e-41,
+    "mean far above the spread": lambda: torch.randn(600_000) * 1e-2 + 1e4,
+    "constant": lambda: torch.full((70_000,), 0.1),
+    "all zero": lambda: torch.zeros(3, 4),
+    "all NaN": lambda: torch.full((5,), torch.nan),
+    "empty": lambda: torch.zeros(0, 4),
+    "channels last": lambda: torch.randn(8, 16, 24, 24).to(memory_format=torch.channels_last),
+    "expanded": lambda: torch.randn(1, 700).expand(900, 700),
+    "sparse": lambda: torch.randn(30, 30).relu().to_sparse(),
+    "complex": lambda: torch.randn(300, dtype=torch.cfloat),
+    "float8": lambda: torch.randn(40_000).to(torch.float8_e4m3fn),
+    "small float8": lambda: torch.randn(40).to(torch.float8_e5m2),
+    "integers": lambda: torch.randint(50_000, (64, 64)),
+    "booleans": lambda: torch.rand(100) > 0.3,
+    "thirty million": lambda: torch.rand(30_000_000) + 0.5,
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_tensors_agree_with_float64(name):
+    values = AWKWARD[name]()
+    assert_agrees(measure(values), statistics(values))
+
+
+@pytest.mark.parametrize("size", [400, 600_000])
+def test_histogram_follows_the_values(size):
+    values = torch.randn(size).where(torch.rand(size) < 0.7, 0) * 1e-5
+    row = measure(values)
+    edges, shares = histogram(row["hist"], row["hist_top"])
+    assert edges[0] <= values.min() and values.max() <= edges[-1] <= 2 * values.abs().max()
+    assert shares[len(shares) // 2] == pytest.approx(0.3, abs=0.08)
+    below = [(values <= edge).double().mean() for edge in edges[1:]]
+    exact = np.delete(np.array(below), len(shares) // 2 - 1)  # that edge is zero, which has a bin of its own
+    assert np.delete(shares.cumsum(), len(shares) // 2 - 1) == pytest.approx(exact, abs=0.08)
+
+
+@pytest.mark.parametrize("batch", [4, 400])
+def test_a_unit_is_alive_if_it_fires_in_any_micro_batch(batch):
+    first, second = torch.randn(2, batch, 10, 6, 6).relu()
+    first[:, :5] = second[:, :3] = 0
+    row = measure(first, second, extras=Extras(unit_axis=1))
+    assert (row["units"], row["dead_frac"]) == (10, pytest.approx(0.3))
+    assert list(np.unpackbits(np.frombuffer(row["fired"], np.uint8))[:10]) == [0] * 3 + [1] * 7
+
+
+@pytest.mark.parametrize("width", [16, 90_000])
+def test_spread_and_saturation(width):
+    values = (torch.randn(1, width) * 3 + torch.randn(16, width)).tanh()
+    row = measure(values, extras=Extras(spread=True, bounds=(-1, 1)))
+    spread = (values.var(0, correction=0).mean() / values.square().mean()).sqrt()
+    assert row["spread"] == pytest.approx(spread.item(), rel=1e-3)
+    assert row["saturated_frac"] == pytest.approx((values.abs() > 0.98).double().mean().item(), abs=1e-5)
