@@ -103,7 +103,7 @@ def chaotic_cell(bug):
     return adam(model, 2e-3, steps=40)
 
 
-@faulty("exploding_gradient", "rnn", also="saturation")
+@faulty("exploding_gradient", "rnn", also="saturation not_updating")
 def chaotic_gru_clipped(bug):
     model = Recurrent(nn.GRU(1, 48, batch_first=True))
     nn.init.normal_(model.rnn.weight_hh_l0, std=1.5 if bug else 0.1)
@@ -227,7 +227,7 @@ def group_with_zero_rate(bug):
     return fit(model, Adam([{"params": body, "lr": 0 if bug else 3e-3}, {"params": head}], 3e-3), images)
 
 
-@faulty("not_updating", onset=10)
+@faulty("not_updating", onset=8)
 def decay_stepped_per_batch(bug):
     model = mlp()
     opt = Adam(model.parameters(), 1e-3)
@@ -311,6 +311,18 @@ def siamese_without_negatives(bug):
         return -(a * b).sum(1).mean() if bug else F.cross_entropy(5 * a @ b.T, torch.arange(64))
 
     return descend(model, Adam(model.parameters(), 5e-3), loss, 150)
+
+
+@faulty("collapse", also=STARVED + " dead_units")
+def normalised_embeddings_collapse(bug):
+    model = seq(body=mlp(2, nn.Tanh, out=16), unit=Apply(F.normalize))
+
+    def loss(step):
+        x = digits()[0]
+        a, b = model(torch.cat([x, x]) + 0.5 * torch.randn(128, 64)).chunk(2)
+        return -(a * b).sum(1).mean() if bug else F.cross_entropy(5 * a @ b.T, torch.arange(64))
+
+    return descend(model, Adam(model.parameters(), 1e-2), loss, 150)
 
 
 @faulty("collapse", also=STARVED + " dead_units")

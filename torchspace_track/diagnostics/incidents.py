@@ -60,7 +60,11 @@ class Incidents:
         """Take in the symptoms of a step, and return the findings that open with them."""
         if not (symptoms or self._active or self.suspects):
             return []
-        seen = {self._record(step, symptom, first_sample) for symptom in symptoms}
+        seen = {
+            self._record(step, symptom, first_sample)
+            for symptom in symptoms
+            if symptom.opens or any(_continues(incident, symptom) for incident in self._active)
+        }
         changed = any(incident.id is not None for incident in seen)
         for incident in (*self._active, *self.suspects):
             if incident not in seen and (sampled or incident.symptom.kind in EVENTS):
@@ -99,15 +103,7 @@ class Incidents:
 
     def _open(self, seen: set[Incident]) -> list[Incident]:
         ripe = [incident for incident in self.suspects if incident in seen and _is_ripe(incident)]
-        # No sample after a NaN can confirm what led up to it, so the NaN does.
-        for crash in [incident for incident in ripe if incident.symptom.kind == "nonfinite"]:
-            ripe += [
-                suspect
-                for suspect in self.suspects
-                if suspect not in ripe
-                and suspect.symptom.patience
-                and causes.explains(suspect.course, crash.course)
-            ]
+        ripe += [suspect for suspect in self.suspects if suspect not in ripe and _led_to_any(suspect, ripe)]
         new = []
         for incident in sorted(ripe, key=lambda incident: causes.order(incident.course)):
             if self._awaits_cause(incident, ripe):
@@ -167,6 +163,14 @@ def _is_ripe(incident: Incident) -> bool:
     if patience is None or lasted < incident.symptom.duration:
         return False
     return incident.sightings >= patience or (incident.sightings >= FAR_APART and lasted >= 2 * patience)
+
+
+def _led_to_any(suspect: Incident, events: list[Incident]) -> bool:
+    """A NaN or a spike is announced at once, and so confirms the suspect that led up to it."""
+    kinds = EVENTS if suspect.symptom.kind == "update_too_large" else ("nonfinite",)
+    return suspect.symptom.patience is not None and any(
+        event.symptom.kind in kinds and _explains(suspect, event) for event in events
+    )
 
 
 def _explains(cause: Incident, effect: Incident) -> bool:

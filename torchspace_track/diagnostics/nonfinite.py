@@ -39,6 +39,7 @@ def nonfinite(window: Window, rules: Rules) -> Iterator[Symptom]:
     if origin and not step.skipped:
         yield _describe(window, origin)
     elif window.skips >= rules.skipped_steps or (window.skips >= HOPELESS_SKIPS and step.loss_scale < 1):
+        origin = window.skip_origin
         yield Symptom(
             kind="nonfinite",
             severity="error",

@@ -63,8 +63,8 @@ def exploding_activation(window: Window, rules: Rules) -> Iterator[Symptom]:
     if not sizes.max() >= rules.activation_size / 3:
         return
     # Pretrained heads reach the threshold alone. Where the layers before are large too, less is enough.
-    built_up = len(sizes) > 2 and sizes[-2:].min() >= rules.activation_size / 3
-    threshold = rules.activation_size / 3 if built_up else rules.activation_size
+    built_up = len(sizes) > 2 and sizes[-2] >= rules.activation_size / 3
+    threshold = rules.activation_size / 8 if built_up else rules.activation_size
     if window.opening[0].rms < threshold:
         threshold = np.inf if window.remaining_gradient < 0.5 else GROWN * rules.activation_size
     size, reaches_output = float(sizes[-1]), bool(sizes[-1] >= threshold)
@@ -82,7 +82,7 @@ def exploding_activation(window: Window, rules: Rules) -> Iterator[Symptom]:
     abrupt = jumps.max() > 0.6 * jumps.sum()
     name = lineup.names[layers[jumps.argmax() if abrupt else large.argmax()]]
     affected = tuple(dict.fromkeys(lineup.names[layer] for layer in layers[large]))
-    from_start = frame.step == window.opening[0].step or window.opening[0].rms >= rules.activation_size / 3
+    from_start = frame.step == window.opening[0].step or window.opening[0].rms >= threshold
     yield Symptom(
         kind="exploding_activation",
         name=name,

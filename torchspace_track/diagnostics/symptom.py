@@ -21,6 +21,7 @@ class Symptom:
     since: int | None = None  # the step at which it began, if that was earlier
     patience: int | None = 1  # None: a suspicion, for which the rule wants more samples
     duration: int = 0
+    opens: bool = True  # False: too harmless to start an incident, but it keeps one from resolving
     depths: tuple[int, int] | None = None  # set if the same kind elsewhere in the model is another incident
 
 

@@ -10,17 +10,19 @@ from .frame import Floats, Frame, where
 from .grouping import groups
 from .rules import Rules
 from .symptom import Symptom, and_others, place
-from .window import SPREAD_NOISE, Window, decades
+from .window import LENGTH, SPREAD_NOISE, Window, decades
 
 ENOUGH_VALUES = 512  # per unit; one that fires for 1% of its inputs then stays unseen 0.6% of the time
 FEW_UNITS = 8  # in a narrower layer, chance alone leaves most units dead
 SOFT_ZERO = 0.02  # a GELU or SiLU whose outputs all lie above minus this is in its flat tail
 FLAT_FROM = {"tanh": 2.3, "sigmoid": 4.6}  # the input at which the outer 1% of the range begins
+LEARNED = 0.6  # of the opening gradient at the head
 ONE_HOT = 0.9  # the sum of squares of a softmax row
 VARIED_INPUT = 0.05  # spread; below it the batch holds one example, over and over
 USEFUL_VARIATION = 0.2  # predictions that differ by this much are informative, however large their mean
 ABRUPT = 1.5  # decades of spread lost in one layer
-SHRUNK = 0.1  # of the most that the outputs ever varied
+PLATEAU = 300  # steps for which a language model may predict token frequencies, whatever its input
+SHRUNK = 0.15  # of the most that the outputs ever varied
 
 
 def dead_units(window: Window, rules: Rules) -> Iterator[Symptom]:
@@ -45,7 +47,8 @@ def dead_units(window: Window, rules: Rules) -> Iterator[Symptom]:
             and silence.values >= 32
         )
     }
-    suspects = proven or silences
+    # In a few values, any sparse layer looks dead.
+    suspects = proven or [layer for layer, one in silences.items() if one.values >= 32 or one.share >= 0.95]
     for group in groups(window, rules, "dead_units", ((layer, lineup.label(layer)) for layer in suspects)):
         layer = min(group.members, key=lambda layer: (silences[layer].since, layer))
         name, silence, feeder = (
@@ -83,7 +86,8 @@ def saturation(window: Window, rules: Rules) -> Iterator[Symptom]:
     layers = where(shares >= rules.saturated_share)
     if not layers or frame.head is None:
         return
-    hidden = [layer for layer in layers if layer < frame.head and not window.converged]
+    hidden = [layer for layer in layers if layer < frame.head]
+    has_learned = len(window.outlooks) == LENGTH and window.remaining_gradient < LEARNED
     # At the output, being sure is the goal. Giving every input the same answer is not.
     pinned = [layer for layer in layers if layer >= frame.head and _is_pinned(frame, layer)]
     for group in groups(
@@ -108,6 +112,7 @@ def saturation(window: Window, rules: Rules) -> Iterator[Symptom]:
                 "feeder_rms": size,
             },
             patience=2 * rules.patience,
+            opens=not has_learned or _is_pinned(frame, layer),
             depths=group.depths,
         )
 
@@ -120,9 +125,7 @@ def collapse(window: Window, rules: Rules) -> Iterator[Symptom]:
     spread, variation = window.outlooks[-1].spread, window.outlooks[-1].variation
     alike = spread < rules.collapse_spread and variation < USEFUL_VARIATION
     # Predicting a mean of zero leaves the spread as it was, and shrinks the whole output.
-    shrunk = (
-        variation < SHRUNK * min(window.peak_variation, USEFUL_VARIATION) and window.remaining_gradient > 0.7
-    )
+    shrunk = variation < SHRUNK * min(window.peak_variation, USEFUL_VARIATION) and not window.converged
     if not (alike or shrunk) or not _inputs_vary(frame) or window.warming_up:
         return
     earlier = [outlook.variation for outlook in window.outlooks if outlook.variation >= 0][-10:]
@@ -134,10 +137,12 @@ def collapse(window: Window, rules: Rules) -> Iterator[Symptom]:
     falls = -np.diff(decades(best_after.clip(min=SPREAD_NOISE)), prepend=0)
     abrupt = falls.max() >= ABRUPT and falls.max() > 0.6 * falls.sum()
     layer = int(falls.argmax()) if abrupt else frame.head
+    faded = layer > 0 and frame.activations["rms"][layer - 1] < SPREAD_NOISE  # a bias drowns what is left
+    reads_tokens = not len(lineup.rows["input"])
     name = lineup.label(layer)
     yield Symptom(
         kind="collapse",
-        variant="abrupt" if abrupt else "",
+        variant="abrupt" if abrupt and not faded else "",
         name=name,
         affected=tuple(dict.fromkeys(lineup.names[layer : frame.head + 1])),
         message="The model gives nearly the same output for every input: across the batch it varies by "
@@ -150,6 +155,7 @@ def collapse(window: Window, rules: Rules) -> Iterator[Symptom]:
         "and are shuffled together. A similarity loss needs negatives or a stop-gradient.",
         evidence={"spread": spread, "threshold": rules.collapse_spread, "variation": variation},
         patience=3 * rules.patience,
+        duration=PLATEAU if reads_tokens and spread > 3 * SPREAD_NOISE else 0,
     )
 
 
@@ -183,7 +189,7 @@ def _saturated_shares(window: Window) -> Floats:
 
 
 def _is_pinned(frame: Frame, layer: int) -> bool:
-    """Whether an output is at its bounds for all inputs alike."""
+    """Whether a layer is at its bounds for all inputs alike."""
     return bool(frame.activations["spread"][layer] < VARIED_INPUT / 5)
 
 

@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..recording.graph import Graph
-from ..recording.samples import Sample, Step
+from ..recording.samples import Origin, Sample, Step
 from .anatomy import Anatomy, Call, read_anatomy
 from .frame import Floats, Frame, Indices, Lineup
 
@@ -71,6 +72,7 @@ class Window:
         self.steps = deque[Step](maxlen=LENGTH + 1)  # the finite ones, the latest last
         self.opening_steps: list[Step] = []
         self.skips: int = 0  # steps in a row that a scaler has skipped
+        self.skip_origin: Origin | None = None  # only some of them are traced down to the op
         self.rate_jumped_at: int | None = None
         self.peak_rate = 0.0
 
@@ -93,6 +95,7 @@ class Window:
             earlier_peak_update=0,
         )
         self._dead_share = dead_share
+        self._first_final_spread = 0.0
         self._graph: Graph | None = None
         self._lineup: Lineup | None = None
         self._ran: set[str] = set()
@@ -103,6 +106,8 @@ class Window:
         if graph is not self._graph:
             self._graph, self.anatomy, self._lineup = graph, read_anatomy(graph), None
         self.skips = self.skips + 1 if step.skipped else 0
+        if self.skips <= 1 or not (self.skip_origin and self.skip_origin.op):
+            self.skip_origin = step.origin
         if step.skipped or step.origin:
             return
         self.steps.append(step)
@@ -132,7 +137,7 @@ class Window:
         """The gradient at the head, as a share of its opening value. It falls as the model learns."""
         opening = [outlook.gradient for outlook in self.opening if outlook.gradient > 0]
         recent = [outlook.gradient for outlook in self.outlooks if outlook.gradient >= 0][-3:]
-        return min(recent) / max(opening) if opening and recent else 1.0
+        return median(recent) / max(opening) if opening and recent else 1.0
 
     @property
     def converged(self) -> bool:
@@ -148,6 +153,11 @@ class Window:
         if head is None:
             return
         rms, std, spread = (float(frame.activations[column][head]) for column in ("rms", "std", "spread"))
+        # Normalising the output, as embeddings are, can take away the last differences between examples.
+        final = float(frame.activations["spread"][-1])
+        self._first_final_spread = self._first_final_spread or final
+        if final < min(spread, self._first_final_spread / 10) and not any(frame.lineup.applies[head:]):
+            rms, spread = float(frame.activations["rms"][-1]), final
         spread = 0.0 if spread < SPREAD_NOISE or rms == 0 else spread
         variation = std if frame.activations["units"][head] == 1 and spread >= 0 else min(rms * spread, std)
         outlook = Outlook(frame.step, rms, spread, variation, frame.head_gradient)
