@@ -138,16 +138,26 @@ def test_ids_do_not_depend_on_the_run_or_the_batch():
     assert graphs[0].edges == graphs[1].edges
 
 
-@pytest.mark.parametrize("every", [1, 4, "auto"])
-def test_a_late_branch_joins_and_an_unused_one_is_marked(every):
+@pytest.mark.parametrize("every", [1, 100, "auto"])
+@pytest.mark.parametrize("late_steps", [(7, 8), (3, 13)])
+def test_a_late_branch_joins_and_an_unused_one_is_marked(every, late_steps):
     def forward(self, x, late):
         return self.head(self.late(x).cos() if late else self.early(x).sin())
 
     model = net(forward, early=lin(), late=lin(), never=lin(), head=lin())
-    graph = trained_graph(model, lambda step: model(torch.randn(2, 4), step >= 7).sum(), 10, every=every)
+    graph = trained_graph(
+        model, lambda step: model(torch.randn(2, 4), step in late_steps).sum(), 15, every=every
+    )
     check_well_formed(graph)
     assert {"x>early", "sin>head", "x>late", "late>cos", "cos>head"} <= links(graph)
     assert [node.name for node in graph.nodes if not node.ran] == ["never"]
+
+
+def test_a_branch_that_ran_once_is_marked_as_run():
+    model = net(lambda self, x, late: self.late(self.a(x)) if late else self.a(x), a=lin(), late=lin())
+    graph = trained_graph(model, lambda step: model(torch.randn(2, 4), step == 2).sum(), 4, every=100)
+    check_well_formed(graph)
+    assert (only(graph, "late").ran, only(graph, "late").parent) == (True, only(graph, "").id)
 
 
 def test_validation_passes_stay_out_of_the_graph():

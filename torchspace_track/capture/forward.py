@@ -113,7 +113,7 @@ class Forward:
         if trip.stopwatch:
             call.began = trip.stopwatch.stop()
         if call.index < MAX_CALLS:
-            self.structure.enter(call, args, kwargs, tapped)
+            self.structure.enter(call, args, kwargs)
         if trip.stopwatch:
             trip.stopwatch.start()
 
@@ -130,7 +130,7 @@ class Forward:
             call.ended = trip.stopwatch.stop()
         call.last_node = internals.next_node_number()
         if call.index < MAX_CALLS:
-            self.structure.leave(call, output, tapped)
+            self.structure.leave(call, output)
         if calls and trip.meter is None:
             return None
         learns = torch.is_grad_enabled()

@@ -10,8 +10,9 @@ from .passes import Call
 from .sites import Arguments
 
 MAX_PENDING_PASSES = 4
-TRIES = 4  # sampled steps that are traced in the hope of meeting a new branch again
-MAX_TRACED_STEPS = 64
+TRIES = 16  # steps that are traced in the hope of meeting a new call again
+SAMPLED_TRIES = 4  # the last of those wait for sampled steps, which are further apart
+MAX_LONGER_LOOPS = 4  # a loop of varying length sets new records for ever, and need not be followed each time
 
 
 class Structure:
@@ -28,16 +29,14 @@ class Structure:
         self._unlinked: set[tuple[str, int]] = set()
         self._pending: list[tuple[Call, bool]] = []  # with whether it was traced
         self._passes, self._training = 0, True
-        self._tries, self._traced_steps = TRIES, 0
+        self._tries = self._longer_loops = 0
         self.tracing = True
 
     def begin_step(self, sampled: bool) -> None:
+        """After a new call, the next steps are traced until it comes again, and then a few sampled ones."""
         if self._known:
-            self.tracing = (
-                sampled and bool(self._unlinked) and self._tries > 0 and self._traced_steps < MAX_TRACED_STEPS
-            )
+            self.tracing = bool(self._unlinked) and self._tries > (0 if sampled else SAMPLED_TRIES)
             self._tries -= self.tracing
-            self._traced_steps += self.tracing
 
     def begin_pass(self, training: bool) -> None:
         if self._pending and (training != self._training or self._passes >= MAX_PENDING_PASSES):
@@ -45,19 +44,18 @@ class Structure:
         self._passes += 1
         self._training = training
 
-    def enter(self, call: Call, args: Arguments, kwargs: dict[str, Any], tapped: bool) -> None:
+    def enter(self, call: Call, args: Arguments, kwargs: dict[str, Any]) -> None:
         if not (call.site.selected or call.site.root):
             return
-        traced = self.tracing and not tapped
-        if traced or (call.site.name, call.index) not in self._known:
-            self._pending.append((call, traced or tapped))
-        if traced and (module := call.site.module()) is not None:
+        if self.tracing or (call.site.name, call.index) not in self._known:
+            self._pending.append((call, self.tracing))
+        if self.tracing and (module := call.site.module()) is not None:
             with self._guard:
                 self.builder.enter(call.site.name, call.index, module, args, kwargs)
 
-    def leave(self, call: Call, output: Any, tapped: bool) -> None:
+    def leave(self, call: Call, output: Any) -> None:
         shown = call.site.selected or call.site.root
-        if self.tracing and shown and not tapped and (module := call.site.module()) is not None:
+        if self.tracing and shown and (module := call.site.module()) is not None:
             with self._guard:
                 self.builder.leave(call.site.name, call.index, module, output)
 
@@ -77,6 +75,9 @@ class Structure:
                 self._unlinked.discard(key)
             else:
                 self._unlinked.add(key)
+        if new := [call.index for call, linked in pending if not linked]:
+            self._longer_loops += min(new) > 0
+            if min(new) == 0 or self._longer_loops <= MAX_LONGER_LOOPS:
                 self._tries = TRIES
 
     def discard(self) -> None:

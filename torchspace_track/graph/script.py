@@ -127,7 +127,7 @@ def _site(node: fx.Node, name: str) -> Site:
     if _AUGMENTED.fullmatch(name):
         name = name[1:]
     if name == "autograd_function_apply":  # only the line of source still names the class
-        name = (["Function"] + re.findall(r"(\w+)\.apply\(", node.stack_trace or ""))[-1]
+        name = ["Function", *re.findall(r"(\w+)\.apply\(", node.stack_trace or "")][-1]
     else:
         name = "index" if name == "getitem" else familiar(name)
     frames = [(path, line) for path, line in _FRAME.findall(node.stack_trace or "") if is_users(path)]
