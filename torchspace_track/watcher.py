@@ -8,21 +8,23 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from torch import distributed, nn
+from torch import nn
 
 from .capture import names
 from .capture.names import Patterns
+from .capture.ranks import connect, own_rank
 from .capture.recorder import Recorder
 from .capture.schedule import Every, Schedule
 from .capture.updates import Scaler
 from .diagnostics import Monitor, Rules
 from .faults import Notes, logger
 from .publisher import Publisher
+from .publishing.memory import Memory
 from .recording.findings import Finding
 from .recording.result import Recording, Summary
 from .recording.samples import Sample, Step
@@ -34,6 +36,7 @@ Self = TypeVar("Self", bound="Watcher")
 Folder = str | os.PathLike[str]
 
 MAX_LOGGED = 50  # findings per run
+SHARDS = "grad_norm and the rows marked as shards cover one rank's part only; ranks='all' merges them"
 LOG_LEVELS = {"warning": logging.WARNING, "error": logging.ERROR}
 
 _watchers: weakref.WeakValueDictionary[tuple[int, str | None, bool], Watcher] = weakref.WeakValueDictionary()
@@ -118,14 +121,10 @@ class Watcher:
         Monitor(rules, self._notes, [])  # bad rules raise before anything is touched
         if earlier := _watchers.get(key := (id(model), name, self._every_pass)):
             earlier.close()  # a notebook cell was run again
-        if distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0:
-            run, dir = False, None
         self._process, self._closed = os.getpid(), False
-        self._publisher = Publisher(
-            run, dir=dir, name=name, start_step=start_step, notes=self._notes, on_end=self._end
-        )
-        previous, first = self._publisher.previous, self._publisher.next_step
-        self._monitor = Monitor(rules, self._notes, previous.findings if previous else [])
+        self._ranks = connect(self._notes) if ranks == "all" else None
+        first, findings = self._start(run, dir, name, start_step, every)
+        self._monitor = Monitor(rules, self._notes, findings)
         self._schedule = Schedule(every if every == "auto" else int(every), first)
         self._news: deque[Finding] = deque()
         self._logged = 0
@@ -136,6 +135,7 @@ class Watcher:
             model,
             first_step=first,
             schedule=self._schedule,
+            ranks=self._ranks,
             selects=selects,
             scaler=scaler,
             collect_attributes=collect_attributes,
@@ -153,6 +153,7 @@ class Watcher:
         """Most important first."""
         if self._every_pass:
             self._recorder.flush()
+        self._catch_up()
         return list(self._monitor.findings)
 
     @property
@@ -204,7 +205,30 @@ class Watcher:
     def __repr__(self) -> str:
         return f"<Watcher {'closed' if self._closed else f'at step {self._notes.step}'}>"
 
+    def _start(
+        self, run: Any, dir: Folder | None, name: str | None, start_step: int | None, every: Every
+    ) -> tuple[int, list[Finding]]:
+        """Open the recording. Returns the number of the next step, and the findings before it."""
+        with ExitStack() as on_error:
+            if self._ranks:
+                on_error.callback(self._ranks.disconnect)
+            common: dict[str, Any] = {"start_step": start_step, "notes": self._notes, "on_end": self._end}
+            self._publisher = Memory(**common) if own_rank() else Publisher(run, dir=dir, name=name, **common)
+            on_error.callback(self._publisher.close)
+            previous = self._publisher.previous
+            start = self._publisher.next_step, previous.findings if previous else []
+            start = self._ranks.meet(every, start) if self._ranks else start
+            on_error.pop_all()
+        return start
+
+    def _catch_up(self) -> None:
+        if self._ranks and os.getpid() == self._process:
+            with self._notes.guard("ranks"):
+                self._ranks.catch_up()
+
     def _on_step(self, step: Step, sample: Sample | None) -> bool:
+        if sample and not (self._ranks and self._ranks.together) and sample.columns["shard"].any():
+            self._notes.add("ranks", SHARDS)
         self._publisher.add(step, sample)
         graph = self._recorder.structure.builder.graph
         with self._notes.guard("the diagnostics"):
@@ -233,7 +257,8 @@ class Watcher:
         self._publisher.update(self._summary)
 
     def _log(self, finding: Finding) -> None:
-        if finding.severity == "info" or finding.cause is not None or self._logged >= MAX_LOGGED:
+        echo = self._ranks and self._ranks.together and self._ranks.rank  # of what rank 0 logs
+        if finding.severity == "info" or finding.cause is not None or self._logged >= MAX_LOGGED or echo:
             logger.info("%s", finding.message)
         else:
             self._logged += 1
@@ -256,6 +281,7 @@ class Watcher:
     def _hand_over(self) -> None:
         if not self._closed:
             self._recorder.flush()
+            self._catch_up()
             with self._notes.guard("the graph"):
                 self._update_summary()
 

@@ -51,6 +51,8 @@ class Backward:
         self.running, self._accumulates = True, internals.backward_accumulates()
         self._root = internals.running_node()
         internals.after_backward(self._end)
+        if timeline.results.ranks and self._root and self._accumulates:
+            timeline.results.ranks.sentinels.post(self._root)
         if (
             self.stranger_stepped
             and timeline.step.backwards

@@ -147,6 +147,11 @@ def _module_of(culprit: Node, nodes: list[Node], locate: Locate, owners: Mapping
     return ".".join(paths[0][:shared]) if paths else ""
 
 
+def leaves_behind(last: Node) -> list[Tensor]:
+    """The leaf tensors that `last` depends on, in the order of their first use."""
+    return list({id(leaf): leaf for node in _nodes_behind(last) for leaf in _leaves(node)}.values())
+
+
 def _nodes_behind(last: Node, passable: Callable[[Node], bool] = lambda _: True) -> list[Node]:
     """`last` and the nodes that lead to it, in the order in which they were made."""
     found, stack = {last}, [last]

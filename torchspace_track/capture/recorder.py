@@ -14,6 +14,7 @@ from .compiled import GradientSink
 from .forward import Forward
 from .internals import Unseen
 from .passes import Trip
+from .ranks import Ranks
 from .results import Results
 from .schedule import Schedule
 from .sites import Arguments, Site, Sites
@@ -32,6 +33,7 @@ class Recorder:
         *,
         first_step: int,
         schedule: Schedule,
+        ranks: Ranks | None,
         selects: Callable[[str], bool],
         scaler: Scaler | None,
         collect_attributes: bool,
@@ -44,7 +46,7 @@ class Recorder:
         self._every_pass, self._after_step = every_pass, after_step
         suspects = Suspects()
         self._forward = Forward(notes, self.structure, suspects, self._gradient, every_pass)
-        results, sites = Results(schedule, suspects, on_step), Sites(self, selects)
+        results, sites = Results(schedule, suspects, ranks, on_step), Sites(self, selects)
         self.timeline = Timeline(model, first_step, selects, notes, schedule, sites, self._forward, results)
         self._turn = self.timeline.turn
         self._by_hand = ByHand(self.timeline, scaler)
@@ -143,6 +145,8 @@ class Recorder:
             self._forward.step_ended(timeline.step)
             self.structure.discard()
             timeline.restart_step()
+            if timeline.results.ranks:
+                timeline.results.ranks.close()
 
     def _gradient(self, trip: Trip, keys: list[Key], main: bool, gradient: Tensor) -> None:
         if self.timeline.active and not (self._updates.repeating or internals.under_transform()):

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ..recording.samples import Key, Sample, Step
 from . import steps, tensors
+from .ranks import Ranks
 from .readback import Readback
+from .reports import Report, Wish, norms_by_piece
 from .schedule import Schedule
 from .sheet import Sheet, pooled, sample_of
 from .steps import OpenStep, Read, Recent, Vitals
@@ -32,14 +34,22 @@ class Results:
     """`on_step` returns whether the rules would like the next step sampled."""
 
     def __init__(
-        self, schedule: Schedule, suspects: Suspects, on_step: Callable[[Step, Sample | None], bool]
+        self,
+        schedule: Schedule,
+        suspects: Suspects,
+        ranks: Ranks | None,
+        on_step: Callable[[Step, Sample | None], bool],
     ) -> None:
-        self.curious = False
+        self.ranks = ranks
+        self.curious = False  # the next step is to be sampled for the rules
+        self._asked = False  # by this rank's rules
         self.sick = False  # the last step was not finite
         self._schedule, self._suspects, self._on_step = schedule, suspects, on_step
         self._recent: dict[int, Recent] = defaultdict(Recent)  # by optimizer: a GAN's phases are not alike
         self._in_flight: InFlight | None = None
         self._keys: tuple[Key, ...] = ()
+        if ranks is not None:
+            ranks.on_merged = lambda step, rows: self._hand_on(step, rows and sample_of(step.step, rows))
 
     def alarms(self, step: OpenStep) -> bool:
         """Whether to measure an unsampled step's parameters after all. Only the host can tell in time."""
@@ -50,6 +60,24 @@ class Results:
         return self._anomalous(step, step.vitals) and self._schedule.can_burst(step.number)
 
     def add(self, step: OpenStep) -> None:
+        ranks, schedule = self.ranks, self._schedule
+        if ranks is None or not ranks.together:
+            schedule.shared = False
+            return self._read(step)
+        try:
+            step.unreduced = ranks.sentinels.take()
+            self._read(step)
+            wishes = ranks.step_ended()
+        except BaseException:
+            ranks.part("a step could not be reported")  # or the others would wait for it
+            raise
+        schedule.shared, self.curious = True, any(wish.curious for wish in wishes)
+        for wish in wishes:
+            schedule.interval = wish.interval
+            if wish.burst:
+                schedule.burst(step.number + 1)
+
+    def _read(self, step: OpenStep) -> None:
         """A step on a device is read one step later, when the copy is long done."""
         self.drain()
         sheets = steps.sheets(step)
@@ -79,29 +107,24 @@ class Results:
         self, step: OpenStep, sheets: list[Sheet], arrays: Iterator[Floats], read: Read, late: bool = False
     ) -> None:
         vitals = step.vitals or steps.vitals(step, read)
-        sample = None
+        rows = sample = None
         if any(sheet.rows for sheet in sheets):
             steps.complete_rows(step, sheets, vitals.scale, read)
-            sample = sample_of(step.number, pooled(sheets, arrays))
-            if sample.keys == self._keys:
-                sample = replace(sample, keys=self._keys)
-            self._keys = sample.keys
+            rows = pooled(sheets, arrays)
+            sample = sample_of(step.number, rows)
         anomalous = self._anomalous(step, vitals)
-        if anomalous:
-            self._schedule.burst(step.number + 1 + late)
         origin = self._suspects.verdict(step, vitals, sample, read)
         self.sick = origin is not None
         self._history(step).add(vitals)
-        grad_norm = vitals.grad_norm
-        if step.stepped and not step.stepped.issuperset(vitals.grad_norms):
-            grad_norm = math.hypot(
-                *[norm for name, norm in vitals.grad_norms.items() if name in step.stepped]
-            )
+        norms, grad_norm = vitals.grad_norms, vitals.grad_norm
+        if step.stepped and not step.stepped.issuperset(norms):
+            norms = {name: norm for name, norm in norms.items() if name in step.stepped}
+            grad_norm = math.hypot(*norms.values())
         finished = Step(
             step.number,
             step.time,
             sampled=sample is not None,
-            skipped=any([read(flag) for flag in step.skipped]),
+            skipped=any(map(read, step.skipped)),
             loss_scale=vitals.scale,
             learning_rate=max([_scalar(read(rate)) for rate in step.learning_rates], default=None),
             grad_norm=grad_norm,
@@ -111,7 +134,31 @@ class Results:
             origin=origin,
             grad_norms=vitals.grad_norms if anomalous else {},
         )
-        self.curious = self._on_step(finished, sample)
+        if self.ranks is not None and self.ranks.together:
+            pieces = self.ranks.pieces(self._suspects.parameters)
+            report = Report(
+                self.ranks.rank,
+                finished,
+                Wish(anomalous, self._asked, self._schedule.affordable),
+                norms=norms_by_piece(norms, pieces),
+                counts=[sum([gauge.count for gauge in gauges]) for gauges in steps.end_gauges(step)],
+                spoiled=not math.isfinite(sum(map(read, step.unreduced))),
+                rows=rows,
+                whole_sample=step.sampled,
+                pieces=pieces if rows or anomalous else {},
+            )
+            return self.ranks.post(report)
+        if anomalous:
+            self._schedule.burst(step.number + 1 + late)
+        self._hand_on(finished, sample)
+        self.curious = self._asked
+
+    def _hand_on(self, step: Step, sample: Sample | None) -> None:
+        if sample is not None:
+            if sample.keys == self._keys:
+                sample = replace(sample, keys=self._keys)
+            self._keys = sample.keys
+        self._asked = self._on_step(step, sample)
 
     def _anomalous(self, step: OpenStep, vitals: Vitals) -> bool:
         if vitals.finite:

@@ -24,6 +24,8 @@ PHASE_MEMORY = 16  # steps for which an optimizer counts as active
 class Schedule:
     def __init__(self, every: Every, first_step: int) -> None:
         self.interval = 1 if every == "auto" else every
+        self.affordable = self.interval  # what this process's own timing calls for
+        self.shared = False  # with other ranks, which then set `interval` together
         self._auto, self._first = every == "auto", first_step
         self._burst_end = first_step
         self._allowance = float(ALLOWANCE)
@@ -32,6 +34,7 @@ class Schedule:
         self._last_stepped: dict[int, int] = {}
         self._unseen: set[int] = set()
         self._phase_end = first_step
+        self._ended = first_step - 1
 
     def samples(self, step: int, *, curious: bool = False) -> bool:
         """Whether to sample a step that is about to begin. `curious`: a rule would like a closer look."""
@@ -44,7 +47,7 @@ class Schedule:
 
     def may_sample(self, step: int) -> bool:
         """A guess, made before the step before it has ended."""
-        return self._due(step) or step < max(self._burst_end, self._phase_end)
+        return step % self.interval == 0 or step < max(self._burst_end, self._phase_end)
 
     def can_burst(self, step: int) -> bool:
         return step >= self._burst_end and self._allowance >= BURST
@@ -62,22 +65,26 @@ class Schedule:
         self._allowance = min(self._allowance + ALLOWANCE_PER_STEP, ALLOWANCE)
         for optimizer in optimizers:
             self._last_stepped[optimizer] = step
+        due, self._ended = self._due(step), step
         if not sampled:
             return
         # A GAN's optimizers take turns, and any even interval would only ever see one of them.
         self._last_stepped = {key: at for key, at in self._last_stepped.items() if step - at <= PHASE_MEMORY}
-        if self._due(step):
+        if due:
             self._unseen, self._phase_end = set(self._last_stepped), step + 1 + BURST
         self._unseen.difference_update(optimizers)
         self._sample_costs.append(cost)
         self._step_times.append(seconds - cost)
         if self._auto and step - self._first >= DENSE_STEPS - 1:
-            self.interval = max(
+            self.affordable = max(
                 self._interval_for_cost(), _power_below((step - self._first) / SAMPLES_PER_DOUBLING)
             )
+            if not self.shared:
+                self.interval = self.affordable
 
     def _due(self, step: int) -> bool:
-        return step % self.interval == 0
+        # A trainer's count can go up in twos, and so pass over every multiple.
+        return step % self.interval == 0 or (self._auto and step % self.interval < step - self._ended)
 
     def _interval_for_cost(self) -> int:
         budget = BUDGET_SHARE * max(median(self._step_times), 0.0) + BUDGET_SECONDS

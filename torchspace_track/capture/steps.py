@@ -34,6 +34,7 @@ class OpenStep:
     arrivals: int = 0
     norms: list[Norms] = field(default_factory=list)
     has_all_norms: bool = False
+    unreduced: list[Tensor] = field(default_factory=list)  # see sentinels.py
     leftovers: list[list[Norms]] = field(default_factory=list)  # used gradients, as each backward found them
     parameters: ParameterRows | None = None  # set if they are measured
     fingerprint: Fingerprint | None = None  # of the weights, while an update by hand may come
@@ -69,7 +70,7 @@ class Vitals:
 
 def numbers(step: OpenStep) -> Iterator[Tensor]:
     """What has to cross to the host besides the rows."""
-    values: list[Number | None] = [step.scale, *step.skipped, *step.learning_rates]
+    values: list[Number | None] = [step.scale, *step.skipped, *step.learning_rates, *step.unreduced]
     values += [norms.values for group in (step.norms, *step.leftovers) for norms in group]
     for trip in step.trips:
         values += [gauge.norm for gauge in (*trip.inputs, trip.output, trip.output_gradient) if gauge]
@@ -89,19 +90,23 @@ def vitals(step: OpenStep, read: Read) -> Vitals:
             values = [value / scale for value in values]
         grad_norms.update(zip(norms.names, values, strict=True))
     grad_norm = math.hypot(*grad_norms.values()) if grad_norms else None
+    inputs, output, gradient = [_rms(gauges, read) for gauges in end_gauges(step)]
+    return Vitals(scale, grad_norms, grad_norm, inputs, output, gradient and gradient / scale)
+
+
+def end_gauges(step: OpenStep) -> tuple[list[Gauge], list[Gauge], list[Gauge]]:
+    """Those of the model's input, of its output, and of the gradient there."""
     if not step.trips:
-        return Vitals(scale, grad_norms, grad_norm, None, None, None)
+        return [], [], []
     # Where only parts of a model are called, the first stands for its input and the last for its output.
     first, last = step.trips[0].site, step.trips[-1].site
     inputs = [trip.inputs[0] for trip in step.trips if trip.site is first and trip.inputs]
     ends = [trip for trip in step.trips if trip.site is last]
-    gradient = _rms([trip.output_gradient for trip in ends], read)
-    output = _rms([trip.output for trip in ends], read)
-    return Vitals(scale, grad_norms, grad_norm, _rms([*inputs], read), output, gradient and gradient / scale)
+    outputs = [trip.output for trip in ends if trip.output]
+    return inputs, outputs, [trip.output_gradient for trip in ends if trip.output_gradient]
 
 
-def _rms(gauges: list[Gauge | None], read: Read) -> float | None:
-    known = [gauge for gauge in gauges if gauge]
+def _rms(known: list[Gauge], read: Read) -> float | None:
     if not known:
         return None
     return math.hypot(*[read(gauge.norm) for gauge in known]) / math.sqrt(
