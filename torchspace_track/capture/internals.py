@@ -62,6 +62,22 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+def fsdp_stand_ins(module: nn.Module) -> dict[int, nn.Parameter]:
+    """By id of each gathered copy that FSDP2 puts in a parameter's place for a pass, the parameter itself."""
+    get_state = getattr(type(module), "_get_fsdp_state", None)
+    if get_state is None:
+        return {}
+    state = get_state(module)
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return {
+        id(copy): each.sharded_param
+        for group in filter(None, groups)
+        for each in group.fsdp_params
+        for attribute in ("_unsharded_param", "_sharded_post_forward_param")
+        if (copy := getattr(each, attribute, None)) is not None
+    }
+
+
 def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
     """Unlike `named_children`, this includes the second name of a shared child."""
     return module._modules

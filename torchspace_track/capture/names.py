@@ -6,7 +6,7 @@ from functools import cache
 
 from torch import nn
 
-from .internals import own_children, own_parameters
+from .internals import fsdp_stand_ins, own_children, own_parameters
 
 Patterns = str | Iterable[str] | None
 
@@ -56,9 +56,11 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def named_parameters(modules: dict[str, nn.Module]) -> dict[str, nn.Parameter]:
     first: dict[int, tuple[str, nn.Parameter]] = {}
+    real = {copy: own for module in modules.values() for copy, own in fsdp_stand_ins(module).items()}
     for name, module in modules.items():
-        for key, parameter in own_parameters(module).items():
-            if parameter is not None:
+        for key, shown in own_parameters(module).items():
+            if shown is not None:
+                parameter = real.get(id(shown), shown)
                 first.setdefault(id(parameter), (join(name, key), parameter))
     return dict(first.values())
 
