@@ -1,0 +1,80 @@
+"""How the graphs of two recordings differ."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..recording.graph import Graph, Node
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference of architecture. `a` and `b` say what each run has, "" for nothing."""
+
+    name: str
+    what: Literal["module", "type", "parameters", "settings", "trainable", "operations"]
+    a: str
+    b: str
+
+
+def changes(a: Graph, b: Graph) -> list[Change]:
+    """In the order of the forward pass. Batch sizes and the number of calls are not architecture."""
+    old, new = _modules(a), _modules(b)
+    if not (old and new):  # one of them never ran
+        return []
+    found = []
+    for name in old | new:
+        if name in old and name in new:
+            found += _module_changes(old[name], new[name])
+        elif (parent := name.rpartition(".")[0]) not in old.keys() ^ new.keys() or not parent:
+            found.append(Change(name, "module", *(it[name].type if name in it else "" for it in (old, new))))
+    if not (a.reduced or b.reduced):
+        explained = {it.name for it in found} | {it.name.rpartition(".")[0] for it in found}
+        ops_a, ops_b = _operations(a), _operations(b)
+        for name in old:
+            if name in new and name not in explained:
+                x, y = ops_a.get(name, set()), ops_b.get(name, set())
+                found += [Change(name, "operations", _listed(x - y), _listed(y - x))] * (x != y)
+    return found
+
+
+def _modules(graph: Graph) -> dict[str, Node]:
+    return {node.name: node for node in graph.nodes if node.kind == "module" and node.call == 0}
+
+
+def _module_changes(a: Node, b: Node) -> list[Change]:
+    if a.type != b.type:
+        return [Change(a.name, "type", a.type, b.type)]
+    found = []
+    shapes = [key for key in a.parameters | b.parameters if a.parameters.get(key) != b.parameters.get(key)]
+    # Attributes are compared only where both runs collected them.
+    settings = [key for key, value in a.attributes.items() if b.attributes.get(key, value) != value]
+    if shapes:
+        found.append(Change(a.name, "parameters", *(_shapes(it, shapes) for it in (a, b))))
+    elif settings:
+        texts = (", ".join(f"{key}={it.attributes[key]}" for key in settings) for it in (a, b))
+        found.append(Change(a.name, "settings", *texts))
+    is_leaf = a.own_parameters == a.total_parameters == b.total_parameters
+    if is_leaf and not shapes and a.trainable_parameters != b.trainable_parameters:
+        found.append(Change(a.name, "trainable", *(f"{it.trainable_parameters:,}" for it in (a, b))))
+    return found
+
+
+def _shapes(node: Node, keys: list[str]) -> str:
+    present = (key for key in keys if key in node.parameters)
+    return ", ".join(f"{key.rpartition('.')[2]} {list(node.parameters[key])}" for key in present)
+
+
+def _operations(graph: Graph) -> dict[str, set[str]]:
+    """What each module does itself, between its children. A skip connection shows as its `add`."""
+    names = {node.id: node.name for node in graph.nodes}
+    ops: dict[str, set[str]] = {}
+    for node in graph.nodes:
+        if node.kind == "module":
+            ops.setdefault(node.name, set()).update(node.ops)
+        elif node.kind == "op":
+            ops.setdefault(names.get(node.parent or "", ""), set()).add(node.name)
+    return ops
+
+
+def _listed(ops: set[str]) -> str:
+    return ", ".join(sorted(ops))

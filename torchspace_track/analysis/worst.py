@@ -1,0 +1,71 @@
+"""Picks the layers that deserve a look, each with the curve that shows why."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from ..recording.result import Recording
+from .curves import curves
+
+# The measures that show each kind of finding, best first.
+_SHOWN_BY = {
+    "nonfinite": ("nonfinite_input", "nonfinite", "nonfinite_gradient"),
+    "vanishing_gradient": ("gradient", "weight_grad"),
+    "exploding_gradient": ("weight_grad", "gradient"),
+    "dead_units": ("dead",),
+    "asymmetry": ("gradient",),
+    "saturation": ("saturated",),
+    "no_gradient": ("weight_grad", "weight"),
+    "not_updating": ("update", "weight"),
+    "update_too_large": ("update",),
+    "stale_gradients": ("weight_grad",),
+    "collapse": ("spread",),
+    "input_scale": ("input",),
+}
+
+
+@dataclass(frozen=True)
+class Suspect:
+    name: str
+    measure: str  # a key of MEASURES
+    reason: str
+    values: "pd.Series[float]"  # by step
+
+
+def worst_layers(recording: Recording, limit: int) -> list[Suspect]:
+    """Those that findings name, or else those farthest from the model's typical layer."""
+    table = curves(recording)
+    chosen: dict[str, Suspect] = {}
+    for layer, measure, reason in list(_accused(recording, table)) or _outliers(recording, table):
+        if len(chosen) == limit:
+            break
+        chosen.setdefault(layer, Suspect(layer, measure, reason, table[layer, measure]))
+    return list(chosen.values())
+
+
+def _accused(recording: Recording, table: pd.DataFrame) -> Iterator[tuple[str, str, str]]:
+    """The culprits of all findings, before the layers that they merely affect."""
+    loud = [finding for finding in recording.findings if finding.severity != "info"]
+    named = [(it, it.name) for it in loud if it.cause is None]
+    named += [(it, layer) for it in loud for layer in (it.name, *it.affected) if layer]
+    shown = set(table.columns)
+    blank = {column for column, seen in (table > 0).any().items() if not seen}
+    for finding, layer in named:
+        measures = [it for it in (*_SHOWN_BY.get(finding.kind, ()), "activation") if (layer, it) in shown]
+        if finding.kind == "nonfinite":
+            measures = [it for it in measures if (layer, it) not in blank]
+        if measures:
+            yield layer, measures[0], finding.kind.replace("_", " ")
+
+
+def _outliers(recording: Recording, table: pd.DataFrame) -> Iterator[tuple[str, str, str]]:
+    parents = {node.parent for node in recording.graph.nodes if node.kind == "module"}
+    containers = [node.name for node in recording.graph.nodes if node.id in parents]
+    layers, measures = table.columns.get_level_values(0), table.columns.get_level_values(1)
+    eligible = table.loc[:, measures.isin(["activation", "gradient", "update"]) & ~layers.isin(containers)]
+    typical = eligible.where(eligible > 0).median().dropna()
+    ratios = typical / typical.groupby(level=1).transform("median")
+    for position in np.argsort(-np.abs(np.log(ratios.to_numpy())), kind="stable"):
+        yield *ratios.index[position], f"{ratios.iloc[position]:.3g}x the median layer"

@@ -1,0 +1,270 @@
+"""The `torchspace-track` command. Each subcommand imports what it needs, so that it starts quickly."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import re
+import sys
+import tempfile
+import webbrowser
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from . import __version__
+from .faults import strict
+from .recording.findings import HEALTH, Severity
+
+if TYPE_CHECKING:
+    from .reports.blocks import Block
+
+FORMATS = (".html", ".csv", ".parquet")
+
+
+class Failure(click.ClickException):
+    exit_code = 2  # 1 is the verdict of `check`
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (click.exceptions.Exit, BrokenPipeError):
+        raise
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if isinstance(error, click.ClickException):
+            message = error.format_message()
+        elif isinstance(error, ValueError | OSError | ImportError):
+            message = str(error)
+        elif strict():
+            raise
+        else:
+            message = f"{type(error).__name__}: {error}"
+        from .reports.blocks import visible
+
+        raise Failure(visible(" ".join(message.split()))) from error
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with _one_line_errors():
+            return super().invoke(ctx)
+
+
+def _step_range(ctx: click.Context, option: click.Parameter, text: str | None) -> slice | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"[0-9]+|[0-9]*:[0-9]*(:[1-9][0-9]*)?", text):
+        raise click.BadParameter(f"expected a step, or START:STOP or START:STOP:STRIDE, not {text!r}")
+    bounds = [int(bound) if bound else None for bound in text.split(":")]
+    return slice(*bounds) if ":" in text else slice(int(text), int(text) + 1)
+
+
+_name = click.option("--name", help="One of several models watched in the run.")
+_json = click.option("--json", "style", flag_value="json", help="Print JSON.")
+_markdown = click.option("--markdown", "style", flag_value="markdown", help="Print Markdown.")
+_file = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Read, check and compare the runs that torchspace_track.watch() has recorded.
+
+    \b
+    A SOURCE is one of:
+      a recording's folder, or an offline W&B run's folder
+      runs:/<run id>                   in the MLflow at $MLFLOW_TRACKING_URI
+      wandb://<entity>/<project>/<id>
+    """
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every encoding has sparklines
+
+
+@main.command()
+@click.argument("source")
+@_name
+@_json
+@_markdown
+def report(source: str, name: str | None, style: str | None) -> None:
+    """Print the verdict, the findings and the worst layers."""
+    from .reports import run, subjects
+
+    if style == "json":
+        _print_json(run.data(subjects.one(source, name, subjects.GLANCE)))
+    else:
+        _print(
+            [it for each in subjects.every(source, name, subjects.GLANCE) for it in run.report(each)], style
+        )
+
+
+@main.command()
+@click.argument("source")
+@_name
+@click.option(
+    "--fail-on",
+    type=click.Choice(list(HEALTH)),
+    default="warning",
+    show_default=True,
+    help="The least severity that fails.",
+)
+def check(source: str, name: str | None, fail_on: Severity) -> None:
+    """Gate a CI job on a run's health.
+
+    Exits with 0 if every model in SOURCE passes, 1 if a finding fails it, and 2 if it cannot be read.
+    """
+    from .reports import run, subjects
+
+    blocks, failed = [], False
+    for subject in subjects.every(source, name, subjects.GLANCE):
+        if not subject.intact:
+            raise Failure(f"the findings of {subject.label} cannot be read: its summary is damaged or absent")
+        offenders = [it for it in subject.recording.findings if HEALTH[it.severity] >= HEALTH[fail_on]]
+        blocks += run.check(subject, offenders)
+        failed |= bool(offenders)
+    _print(blocks)
+    sys.exit(int(failed))
+
+
+@main.command()
+@click.argument("a")
+@click.argument("b")
+@_name
+@click.option("--html", type=_file, help="Also write the panel of B, with A as ghost bars.")
+@_json
+@_markdown
+def compare(a: str, b: str, name: str | None, html: Path | None, style: str | None) -> None:
+    """Say how run B differs from the baseline A."""
+    from . import comparison
+    from .reports import pair, subjects
+
+    first, second = (subjects.one(source, name, subjects.STUDY) for source in (a, b))
+    result = comparison.compare(first.recording, second.recording)
+    if html:
+        _announce(result.export_html(html))
+    if style == "json":
+        _print_json(pair.data(result))
+    else:
+        _print(pair.report(result, (first.label, second.label)), style)
+
+
+@main.command("open")
+@click.argument("source")
+@_name
+def open_(source: str, name: str | None) -> None:
+    """Open the panel in a browser window."""
+    page = _page(source, name)
+    # It has to outlive us: the browser reads it when it pleases.
+    with tempfile.NamedTemporaryFile(prefix="torchspace-", suffix=".html", delete=False) as file:
+        file.write(page.encode())
+    address = Path(file.name).as_uri()
+    click.echo(address)
+    if not webbrowser.open(address):
+        click.echo("There is no browser here. The file is self-contained: copy it and open it.", err=True)
+
+
+@main.command()
+@click.argument("source")
+@click.argument("file", type=_file)
+@_name
+@click.option("--steps", callback=_step_range, metavar="START:STOP", help="Only these steps.")
+@click.option("--names", multiple=True, metavar="GLOB", help="Only these modules or parameters. Repeatable.")
+@click.option("--kinds", multiple=True, metavar="KIND", help="Only rows of this kind. Repeatable.")
+def export(
+    source: str, file: Path, name: str | None, steps: slice | None, names: list[str], kinds: list[str]
+) -> None:
+    """Write the panel (.html) or the table (.csv, .parquet)."""
+    from .recording.tables import csv_text
+    from .sources import load
+
+    suffix = file.suffix.lower()
+    if suffix not in FORMATS:
+        raise Failure(f"cannot export to {file.name!r}: its name must end in one of {', '.join(FORMATS)}")
+    if suffix == ".html" and not (steps or names or kinds):
+        file.write_text(_page(source, name), encoding="utf-8")
+    else:
+        recording = load(source, name=name, steps=steps, names=names or None, kinds=kinds or None)
+        if suffix == ".html":
+            recording.export_html(file)
+        elif suffix == ".csv":
+            file.write_text(csv_text(recording.stats), encoding="utf-8", newline="")
+        else:
+            recording.stats.to_parquet(file, index=False)
+    _announce(file)
+
+
+@main.command()
+@click.argument("folder")
+@click.argument("run")
+def sync(folder: str, run: str) -> None:
+    """Upload whatever a tracker's RUN lacks of FOLDER.
+
+    RUN is runs:/<run id> or wandb://<entity>/<project>/<id>. It is safe to repeat.
+    """
+    from . import sources
+
+    missing = sources.sync(folder, run)
+    click.echo(
+        f"Uploaded {missing} missing file{'s' * (missing > 1)}." if missing else "No file was missing."
+    )
+
+
+@main.command()
+@click.option(
+    "--tracker", type=click.Choice(["mlflow", "wandb", "none"]), default="mlflow", show_default=True
+)
+@click.option("--serve/--no-serve", default=True, help="Whether to start the MLflow UI after logging.")
+@click.option("--port", type=click.IntRange(1, 65535), help="For the UI.  [default: 5000, or a free one]")
+@click.option(
+    "--dir",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="torchspace-demo",
+    show_default=True,
+    help="Where everything is written.",
+)
+def demo(tracker: str, serve: bool, port: int | None, folder: Path) -> None:
+    """Train a healthy and a faulty network, and show both."""
+    from .demo import run
+
+    run(tracker, folder, serve=serve, port=port)
+
+
+def _page(source: str, name: str | None) -> str:
+    from . import panel
+    from .reports import subjects
+
+    return panel.page(*(it.recording for it in subjects.every(source, name, subjects.STUDY)))
+
+
+def _print(blocks: list[Block], style: str | None = None) -> None:
+    from rich.console import Console
+
+    from .reports import markdown, terminal
+
+    if style == "markdown":
+        click.echo(markdown.render(blocks))
+    elif sys.stdout.isatty():
+        terminal.show(blocks, Console())
+    else:  # a log or a pipe has no edge to wrap at
+        click.echo(terminal.as_text(blocks, width=10_000))
+
+
+def _print_json(data: dict[str, Any]) -> None:
+    click.echo(json.dumps(data, indent=2, allow_nan=False))
+
+
+def _announce(file: Path) -> None:
+    click.echo(f"Wrote {click.format_filename(file)}", err=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Runs the MLflow UI on this machine, for as long as the demo does."""
+
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+from rich.console import Console
+
+HOST, PORT = "127.0.0.1", 5000
+
+
+def free_port(wanted: int | None) -> int:
+    """MLflow's usual port is often taken: by another MLflow, or on macOS by AirPlay."""
+    for port in [wanted] if wanted else [PORT, 0]:
+        with suppress(OSError), socket.create_server((HOST, port)) as probe:
+            return int(probe.getsockname()[1])
+    raise OSError(f"port {wanted} is not available: choose another with --port")
+
+
+def own_command(name: str) -> str:
+    """As the user can type it. `make demo` does not activate its virtual environment."""
+    script = Path(sys.executable).with_name(name)
+    if shutil.which(name) == str(script) or not script.exists():
+        return name
+    return shlex.quote(os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script))
+
+
+def explain(database: str, port: int, route: str, console: Console) -> None:
+    console.print(f"Start the UI:  {own_command('mlflow')} {shlex.join(_arguments(database, port))}")
+    console.print(f"The panel:     http://{HOST}:{port}/{route}", style="bold")
+
+
+def serve(database: str, port: int, route: str, console: Console) -> None:
+    command = [sys.executable, "-m", "mlflow", *_arguments(database, port)]
+    environment = os.environ | {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"
+    }  # saves starting more processes
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryFile("w+") as log:
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        try:
+            with console.status("Starting the MLflow UI"):
+                while server.poll() is None and not _answers(port):
+                    time.sleep(0.2)
+            if server.poll() is None:
+                console.print(f"The panel: http://{HOST}:{port}/{route}", style="bold")
+                console.print("Press Ctrl-C to stop the UI.")
+            server.wait()
+        except KeyboardInterrupt:
+            return
+        finally:
+            server.terminate()
+            server.wait()
+        log.seek(0)
+        raise OSError(f"the MLflow UI has stopped: {log.read()[-300:]}")
+
+
+def _arguments(database: str, port: int) -> list[str]:
+    return ["server", "--backend-store-uri", database, "--host", HOST, "--port", str(port), "--workers", "1"]
+
+
+def _answers(port: int) -> bool:
+    connection = HTTPConnection(HOST, port, timeout=2)  # unlike urllib, it never goes through a proxy
+    try:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()

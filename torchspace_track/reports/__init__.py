@@ -1,0 +1,1 @@
+"""Recordings and comparisons as text: `content` says it, `terminal` and `markdown` set it."""

@@ -1,0 +1,76 @@
+"""The few shapes that a report is made of. All their strings are plain text, never markup."""
+
+import math
+import unicodedata
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tone = Literal["", "good", "info", "warning", "error"]
+
+BARS = "▁▂▃▄▅▆▇█"
+SMALLEST_SPAN = 0.3  # of a sparkline, in decades or as a share, so that a flat curve looks flat
+
+
+@dataclass(frozen=True)
+class Title:
+    text: str
+    tone: Tone
+    detail: str
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Item:
+    title: str
+    tone: Tone = ""
+    lines: tuple[tuple[str, str], ...] = ()  # each with a label, which may be empty
+
+
+@dataclass(frozen=True)
+class Table:
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    rigid: tuple[int, ...] = ()  # columns that must not wrap
+
+
+Block = Title | Heading | Item | Table
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that would move a terminal's cursor, break a line or reorder one."""
+    return "".join(
+        ascii(it)[1:-1] if unicodedata.category(it) in ("Cc", "Cf", "Cs", "Zl", "Zp") else it for it in text
+    )
+
+
+def number(value: float, is_share: bool = False) -> str:
+    if math.isnan(value):
+        return "absent"
+    return f"{100 * value:.3g}%" if is_share else f"{value:.3g}"
+
+
+def sparkline(values: NDArray[np.float64], is_share: bool, width: int = 16) -> str:
+    """Shares from zero, magnitudes on a log scale. A dot is absent."""
+    with np.errstate(divide="ignore"):
+        heights = values if is_share else np.log10(values)
+    finite = heights[np.isfinite(heights)]
+    low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 0.0)
+    span = max(high if is_share else high - low, SMALLEST_SPAN)
+    low = 0.0 if is_share else (low + high - span) / 2
+    middle = np.median(finite) if len(finite) else 0.0
+
+    def bar(group: NDArray[np.float64]) -> str:
+        known = group[~np.isnan(group)]
+        if not len(known):
+            return "·"
+        extreme = known[np.abs(known - middle).argmax()]  # a mean would hide a spike
+        return BARS[int(np.clip((extreme - low) / span * len(BARS), 0, len(BARS) - 1))]
+
+    return "".join(map(bar, np.array_split(heights, max(min(width, len(heights)), 1))))
