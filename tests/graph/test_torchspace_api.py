@@ -283,8 +283,8 @@ def test_autograd_dot_has_slots_and_named_leaves(tmp_path):
         h = layer(h)
     source = torchspace.export_autograd_dot(h.split(1)[1].sum(), model, "graph.dot")
     assert source == (tmp_path / "graph.dot").read_text(encoding="utf-8")
-    assert "n1:out0 -> n2:in0" in source
-    assert "n0:out0 -> n1:in1" in source  # the second result of the split
+    assert "n1:out0:s -> n2:in0" in source
+    assert "n0:out0:s -> n1:in1" in source  # the second result of the split
     assert "987" not in source
     drawn = texts(source)
     assert {f"{name}.weight" for name in ODD[:3]} | {"(4, 4) float32", "leaf", "SplitBackward0"} <= set(drawn)

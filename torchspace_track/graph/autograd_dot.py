@@ -45,7 +45,7 @@ def export_autograd_dot(
     numbers = {first.node: 0}
     nodes = [first.node]
     slots: dict[Any, set[int]] = defaultdict(set, {first.node: {first.output_nr}})
-    edges = [f"result -> n0:in{first.output_nr}"]
+    edges = [f"result -> n0:in{first.output_nr}:n"]
     for node in nodes:  # grows as it is walked
         for output, (target, slot) in enumerate(node.next_functions):
             if target is not None:
@@ -53,7 +53,7 @@ def export_autograd_dot(
                     numbers[target] = len(nodes)
                     nodes.append(target)
                 slots[target].add(slot)
-                edges.append(f"n{numbers[node]}:out{output} -> n{numbers[target]}:in{slot}")
+                edges.append(f"n{numbers[node]}:out{output}:s -> n{numbers[target]}:in{slot}:n")
 
     lines = [_STYLE, f"result [label={_table(_RESULT, [_cell('tensor')], [_cell(_summary(tensor))])}]"]
     lines += (f"n{numbers[node]} [label={_label(node, max(slots[node]) + 1, names)}]" for node in nodes)
