@@ -1,15 +1,16 @@
 """Gathers the evidence on a step's first NaN while it is there, and names the origin."""
 
 import math
+import weakref
 from collections import deque
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from ..recording.samples import Origin, Sample
-from . import origin, tensors
+from . import internals, origin, tensors
 from .gauges import Gauge
 from .parameters import Parameter
 from .passes import Trip
@@ -26,6 +27,7 @@ MAX_LAYOUTS = 256
 class Suspects:
     def __init__(self) -> None:
         self.parameters: dict[int, Parameter] = {}
+        self.modules: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         self._layouts: dict[tuple[str, int], Layout] = {}
         self._trips: deque[tuple[int, int, str]] = deque(maxlen=4096)
         self._last_site: str | None = None
@@ -65,8 +67,11 @@ class Suspects:
     def in_backward(self, last: Node, grad_norms: dict[str, float]) -> Origin | None:
         if self._searches >= MAX_SEARCHES_IN_A_ROW:
             return None
-        names = {key: each.name for key, each in self.parameters.items() if each.name in grad_norms}
-        finite = {key: math.isfinite(grad_norms[name]) for key, name in names.items()}
+        finite = {
+            key: math.isfinite(grad_norms[each.name])
+            for key, each in self._leaves().items()
+            if each.name in grad_norms and tensors.local(each.tensor).numel()  # an empty shard tells nothing
+        }
         return origin.in_backward(last, finite, self._locate, self._owners())
 
     def step_ended(self, step: "OpenStep") -> None:
@@ -120,7 +125,15 @@ class Suspects:
         return None
 
     def _owners(self) -> dict[int, str]:
-        return {key: each.name.rpartition(".")[0] for key, each in self.parameters.items()}
+        return {key: each.name.rpartition(".")[0] for key, each in self._leaves().items()}
+
+    def _leaves(self) -> dict[int, Parameter]:
+        """The parameters, by id of the tensors that stand for them in the autograd graph."""
+        leaves = dict(self.parameters)
+        for module in self.modules.values():
+            stand_ins = internals.fsdp_stand_ins(module).items()
+            leaves.update({copy: leaves[id(own)] for copy, own in stand_ins if id(own) in leaves})
+        return leaves
 
     def _locate(self, number: int) -> str | None:
         for first, count, name in self._trips:

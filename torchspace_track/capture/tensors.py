@@ -78,6 +78,8 @@ def stored_values(tensor: Tensor) -> Tensor:
         raise Unmeasurable(
             "a meta tensor has no values" if values.is_meta else f"cannot read a {type(values).__name__}"
         )
+    if not values.untyped_storage().nbytes() and values.numel():  # reading it would crash the process
+        raise Unmeasurable("its memory has been released, as FSDP does with gathered weights")
     return values.abs() if values.is_complex() else values
 
 

@@ -69,6 +69,7 @@ class Timeline:
         if not self.step.trips and self.sites.follow(modules):
             shown = {name: module for name, module in modules.items() if not name or self._selects(name)}
             self.forward.structure.follow(model, shown)
+            self.forward.suspects.modules = weakref.WeakValueDictionary(modules)
             self._sight_checked = False
 
     def join(self, trip: Trip) -> bool:
