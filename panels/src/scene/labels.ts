@@ -1,4 +1,6 @@
-/** The text over the scene, most import { clipped } from "../data/format";
+/** The text over the scene, most important first: findings, the selection, the ruler, rows, columns, tiles. */
+
+import { clipped } from "../data/format";
 import { append, fullName, shortName } from "../data/model";
 import { clamp } from "../data/scale";
 import type { Column } from "../layout/layout";
