@@ -10,6 +10,7 @@ _STARVED = {"vanishing_gradient", "no_gradient:zero", "not_updating", "collapse"
 _BLOCKED = {*_STARVED, "collapse:abrupt"}
 _BLOWN_UP = {
     *_BLOCKED,
+    "vanishing_gradient:gradual",
     *("update_too_large", "exploding_activation", "exploding_gradient", "exploding_gradient:recurrent"),
     *("dead_units", "saturation", "spike", "spike:loss", "nonfinite"),
 }
@@ -27,9 +28,10 @@ EFFECTS: dict[str, set[str]] = {
     "exploding_activation": _BLOWN_UP,
     "exploding_gradient:recurrent": _BLOWN_UP,
     "dead_units": _BLOCKED,
-    "saturation": {*_BLOCKED, "exploding_gradient", "spike"},
+    "saturation": {*_BLOCKED, "vanishing_gradient:gradual", "exploding_gradient", "spike"},
     "exploding_gradient": _BLOWN_UP,
     "update_too_large": _BLOWN_UP,
+    "vanishing_gradient:gradual": _BLOCKED,
     "collapse:abrupt": _STARVED,
     "vanishing_gradient": _STARVED,
     "not_updating:rounding": {"collapse", "no_gradient:zero"},

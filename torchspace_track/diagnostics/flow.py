@@ -46,6 +46,7 @@ def vanishing_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
         gain = float(gains[worst])
         yield Symptom(
             kind="vanishing_gradient",
+            variant="gradual" if gradual else "",
             name=name,
             affected=affected,
             message=f"The gradient that reaches {and_others(name, affected)} is down to {gain:.1e} of that "
@@ -135,8 +136,8 @@ def asymmetry(window: Window, rules: Rules) -> Iterator[Symptom]:
         return
     first, last = frame.chain[0], frame.chain[-1]
     rms, numel = frame.activations["rms"], frame.activations["numel"]
-    if not (rms[first] > 0 and rms[last] > 0):
-        return
+    if not (rms[first] > 0 and rms[last] > 0) or (frame.lineup.names[first], 1) in window.anatomy.nodes:
+        return  # a recurrent cell may well forget its first step
     forward = float(rms[last] / rms[first]) * math.sqrt(numel[last] / numel[first])
     backward = float(frame.gradient_norms[0]) / frame.head_gradient
     if max(forward, backward) >= rules.asymmetry_ratio * min(forward, backward):

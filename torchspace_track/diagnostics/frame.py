@@ -27,7 +27,7 @@ class Lineup:
         inputs = []
         for row, (name, kind, call, output) in enumerate(sample.keys):
             if kind == "input":
-                inputs += [] if integer[row] else [row]
+                inputs.append(row)
             elif output == 0 and not integer[row]:
                 rows[kind][name, call] = row
 
@@ -37,6 +37,10 @@ class Lineup:
         self.names = [name for name, _ in self.calls]
         self.parameters = [name for name, _ in rows["weight"]]
         self.owners = [owner(name) for name in self.parameters]
+        # If the parts of a model are called one by one, only the first takes data.
+        inputs = [
+            row for row in inputs if sample.keys[row].name == sample.keys[inputs[0]].name and not integer[row]
+        ]
         self.rows = {"input": np.array(inputs, np.intp)}
         for sort, found in rows.items():
             keys = self.calls if sort in ("activation", "gradient") else rows["weight"]

@@ -45,6 +45,13 @@ SAMPLE_RULES: tuple[Rule, ...] = (
 )
 
 
+# In a pass that trains nothing, as under trace(), these will not go away, and there may be no second pass.
+AT_A_GLANCE = (
+    *("vanishing_gradient", "exploding_gradient", "exploding_activation", "asymmetry"),
+    *("dead_units", "saturation", "input_scale"),
+)
+
+
 class Monitor:
     """Judges one run. `previous` are its findings before it resumed. `notes` takes custom rules' errors."""
 
@@ -86,7 +93,7 @@ class Monitor:
             symptoms = [_unmuted(rules, one) for one in symptoms if not is_muted(rules, one.kind, one.name)]
 
         new = self._incidents.update(step.step, symptoms, sampled=judged, first_sample=self._first_sample)
-        suspicious = any(suspect.wants_samples for suspect in self._incidents.suspects)
+        suspicious = not step.origin and any(suspect.wants_samples for suspect in self._incidents.suspects)
         self.curious = self._curiosity.wants_sample(window, sampled=judged, suspicious=suspicious)
         return new
 
@@ -95,9 +102,11 @@ class Monitor:
             self._first_sample = sample.step
         with np.errstate(all="ignore"):  # NaN stands for "not measured", and compares as False
             self._window.add_sample(sample)
-            return [
-                symptom for rule in (*STEP_RULES, *SAMPLE_RULES) for symptom in rule(self._window, self.rules)
-            ]
+            rules = (*STEP_RULES, *SAMPLE_RULES)
+            symptoms = [symptom for rule in rules for symptom in rule(self._window, self.rules)]
+            if symptoms and not self._window.trains:
+                return [replace(one, patience=1) if one.kind in AT_A_GLANCE else one for one in symptoms]
+        return symptoms
 
 
 def judge(recording: Recording, rules: Rules | Mapping[str, Any] | None = None) -> list[Finding]:

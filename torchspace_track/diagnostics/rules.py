@@ -28,7 +28,7 @@ class Rules:
     """
 
     # Backward gain is the gradient's norm at a layer over that at the last one.
-    vanishing_gain: float = 1e-4
+    vanishing_gain: float = 3e-4
     exploding_gain: float = 100.0
     asymmetry_ratio: float = 1e3
     activation_size: float = 100.0
@@ -37,10 +37,10 @@ class Rules:
     saturated_share: float = 0.7
     collapse_spread: float = 0.015
     update_size: float = 0.7
-    stuck_share: float = 0.85
+    stuck_share: float = 0.8
     least_update: float = 1e-6
     spike_ratio: float = 8.0
-    gradient_spike_ratio: float = 20.0
+    gradient_spike_ratio: float = 15.0
     idle_steps: int = 12
     skipped_steps: int = 40
     patience: int = 5

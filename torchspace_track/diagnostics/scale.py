@@ -6,12 +6,14 @@ import numpy as np
 
 from .rules import Rules
 from .symptom import Symptom, and_others
-from .window import Window, decades
+from .window import OPENING, Window, decades
 
 PASSED_ON = 0.25  # of the input threshold; a default-initialised layer passes on 0.58 of its input's size
+UNRELATED = 0.03  # of the input's size; less comes from another input, as beside a diffusion time step
 TINY_INPUT = 0.02  # the largest value; pixels divided by 255 twice reach 0.004, quiet audio 0.1
 GROWN = 10  # how much larger an output must be if it started out normal
-HIDDEN = 1e3  # how much larger a layer must be if a later norm hides it; T5 is healthy at 1e4
+HIDDEN = 1e3  # how much larger a layer must be to warn, if the output is of normal size
+BLATANT = 100  # times past the threshold; the first sample is then enough
 OUTLIERS = 20  # largest value over RMS, from which a few massive activations make the size
 
 
@@ -28,7 +30,7 @@ def input_scale(window: Window, rules: Rules) -> Iterator[Symptom]:
     ]
     entry = max(entries, key=lambda at: frame.activations["rms"][at])
     name, passed = lineup.names[entry], float(frame.activations["rms"][entry])
-    if large and passed < PASSED_ON * rules.input_size:
+    if large and passed < max(PASSED_ON * rules.input_size, UNRELATED * size):
         return
     if tiny and not passed * frame.activations["spread"][entry] < TINY_INPUT / 4:
         return
@@ -70,11 +72,9 @@ def exploding_activation(window: Window, rules: Rules) -> Iterator[Symptom]:
     size, reaches_output = float(sizes[-1]), bool(sizes[-1] >= threshold)
     if not reaches_output:
         peaks = np.maximum(frame.activations["max"], -frame.activations["min"])[layers]
-        size, threshold = (
-            float(sizes.max(initial=0, where=peaks < OUTLIERS * sizes)),
-            HIDDEN * rules.activation_size,
-        )
-        if size < threshold:
+        size = float(sizes.max(initial=0, where=peaks < OUTLIERS * sizes))
+        threshold = HIDDEN * rules.activation_size
+        if size < rules.activation_size:
             return
 
     large = sizes >= min(10, rules.activation_size / 3)
@@ -85,6 +85,7 @@ def exploding_activation(window: Window, rules: Rules) -> Iterator[Symptom]:
     from_start = frame.step == window.opening[0].step or window.opening[0].rms >= threshold
     yield Symptom(
         kind="exploding_activation",
+        severity="warning" if size >= threshold else "info",
         name=name,
         affected=affected,
         message=f"Activations {'jump' if abrupt else 'build up'} in {and_others(name, affected)}, to a "
@@ -94,5 +95,6 @@ def exploding_activation(window: Window, rules: Rules) -> Iterator[Symptom]:
         if from_start
         else "They grew during training: lower the learning rate, or add weight decay or normalisation.",
         evidence={"std": size, "threshold": threshold, "first_layer_std": float(sizes[0])},
-        patience=1 if size >= 100 * threshold and len(window.outlooks) == 1 else min(3, rules.patience),
+        patience=1 if size >= BLATANT * threshold and len(window.outlooks) == 1 else min(3, rules.patience),
+        opens=size >= threshold or len(window.outlooks) <= OPENING,
     )

@@ -13,6 +13,8 @@ from .window import LENGTH, OPENING, Window
 
 ABOVE_OPENING = 3  # a converged model meets hard batches, whose gradient is as large as all were at first
 
+PASSED_ON = 3  # times its recent highest, for the gradient norm to confirm a jump at the loss
+
 # In the order in which a disturbance travels, so that the first to jump is its source.
 _SIGNALS = {
     "input_rms": (
@@ -45,8 +47,15 @@ def step_spike(window: Window, rules: Rules) -> Iterator[Symptom]:
         threshold = rules.gradient_spike_ratio if is_gradient else rules.spike_ratio
         if not value or value <= threshold * (getattr(steps[-2], signal) or 0):
             continue
-        earlier = [seen for before in list(steps)[:-1] if (seen := getattr(before, signal))]
+        earlier = _earlier(window, signal)
         if len(earlier) < OPENING or value <= threshold * max(earlier):
+            continue
+        # A loss on probabilities has gradients of 1/p, which the sigmoid before it takes away again.
+        if (
+            is_gradient
+            and step.grad_norm
+            and step.grad_norm < PASSED_ON * max(_earlier(window, "grad_norm"), default=0)
+        ):
             continue
         opening = median([getattr(first, signal) or 0 for first in window.opening_steps])
         name = "" if variant else _culprit(window, is_gradient)
@@ -102,6 +111,10 @@ def update_spike(window: Window, rules: Rules) -> Iterator[Symptom]:
             hint="Check the schedule.",
             evidence={"signal": "update_rms", "ratio": ratio, "threshold": rules.spike_ratio},
         )
+
+
+def _earlier(window: Window, signal: str) -> list[float]:
+    return [value for step in list(window.steps)[:-1] if (value := getattr(step, signal))]
 
 
 def _layer_ratios(window: Window) -> Floats:

@@ -8,7 +8,10 @@ from .frame import where
 from .grouping import whole_module
 from .rules import Rules, is_muted
 from .symptom import Symptom, and_others
-from .window import LENGTH, Window
+from .window import LENGTH, OPENING, Window
+
+MILD = 1 / 3  # of the threshold; enough if it lasts and the model does not learn
+WORKED = 0.7  # of the first gradient at the head
 
 
 def update_too_large(window: Window, rules: Rules) -> Iterator[Symptom]:
@@ -20,13 +23,16 @@ def update_too_large(window: Window, rules: Rules) -> Iterator[Symptom]:
     reach = np.sqrt(lineup.fan_ins)
     # Weights that start large need large steps.
     sizes = frame.updates["rms"] * reach / np.fmax(window.parameters.now["first_rms"] * reach, 1)
-    large = where(sizes >= rules.update_size)
+    large = where(sizes >= MILD * rules.update_size)
     large = [at for at in large if not is_muted(rules, "update_too_large", lineup.owners[at])]
     if not large:
         return
     worst = max(large, key=lambda at: sizes[at])
     name, size = lineup.owners[worst], float(sizes[worst])
     affected = tuple(dict.fromkeys(lineup.owners[at] for at in large))
+    # Long steps that work at once, as those of L-BFGS do, are not too long.
+    worked = bool(window.opening) and frame.head_gradient < WORKED * window.opening[0].gradient
+    blatant, opening = size >= rules.update_size, len(window.outlooks) <= OPENING
     jumped = window.rate_jumped_at
     jumped = jumped if jumped is not None and frame.step - jumped <= LENGTH else None
     advice = (
@@ -46,12 +52,13 @@ def update_too_large(window: Window, rules: Rules) -> Iterator[Symptom]:
         "effect.",
         evidence={
             "update_size": size,
-            "threshold": rules.update_size,
+            "threshold": rules.update_size * (1 if blatant else MILD),
             "parameter": lineup.parameters[worst],
             "learning_rate": rate,
         },
         since=jumped,
-        patience=min(3, rules.patience),
+        opens=(blatant and not opening) or not worked,
+        patience=min(3, rules.patience) if blatant else 2 * rules.patience,
     )
 
 

@@ -140,6 +140,11 @@ class Window:
         return median(recent) / max(opening) if opening and recent else 1.0
 
     @property
+    def trains(self) -> bool:
+        """Whether an optimizer, or the user's own code, has changed any weight so far."""
+        return self.step.learning_rate is not None or bool(self.parameters.now["peak_update"].any())
+
+    @property
     def converged(self) -> bool:
         return self.remaining_gradient < CONVERGED
 
