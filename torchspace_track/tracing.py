@@ -18,7 +18,7 @@ from . import panel
 from .capture.names import unwrap
 from .faults import Notes
 from .graph.dispatch import with_tensors
-from .graph.examples import Device, Example
+from .graph.examples import Call, Device, Example
 from .graph.ir import build_ir
 from .graph.preview import preview
 from .recording.findings import Finding
@@ -147,7 +147,9 @@ class SpaceRun:
         """torchview's `ComputationGraph` for the traced inputs. Takes the options of its `draw_graph`."""
         from .graph import torchview_bridge
 
-        return torchview_bridge.draw_graph(unwrap(self.model), self._example, self.model_name, options)
+        return torchview_bridge.draw_graph(
+            unwrap(self.model), self._drawn_example(), self.model_name, options
+        )
 
     def export_dot(self, path: str | PathLike[str] | None = None, **options: Any) -> str:
         """Return the DOT source of `draw_graph(**options)`, and write it to `path` if one is given."""
@@ -158,6 +160,9 @@ class SpaceRun:
 
     def _repr_html_(self) -> str:
         return panel.inline(panel.page(self._titled()), HEIGHT)._repr_html_()
+
+    def _drawn_example(self) -> Example:
+        return self._example
 
     def _titled(self, title: str | None = None) -> Recording:
         return replace(self.recording, name=title or self.model_name)
@@ -170,10 +175,23 @@ class SpaceRun:
         return Recording(graph=graph, notes=notes.all(), stats=stats, steps=steps)
 
 
-class Trace(SpaceRun, Watcher):  # type: ignore[misc]  # TorchSpace's export_html returns the path as given
-    """A watch of every pass, with no tracker. See `trace`."""
-
+class _EveryPass(Watcher):
     _every_pass = True
+    first_input: Call | None = None
+
+    def keep_first_input(self) -> None:
+        def keep(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self.first_input = self.first_input or with_tensors(Tensor.detach, (args, kwargs))
+
+        self._recorder.structure.builder.on_input = keep
+
+
+class Trace(SpaceRun, Watcher):  # type: ignore[misc]  # TorchSpace's export_html returns the path as given
+    """A watch of every pass, with no tracker. See `trace`.
+
+    It holds the model, and process-wide hooks hold whatever watches. So the watching is left to an object
+    of its own, or a forgotten trace would keep its model alive.
+    """
 
     def __init__(
         self,
@@ -189,21 +207,19 @@ class Trace(SpaceRun, Watcher):  # type: ignore[misc]  # TorchSpace's export_htm
         if example.device is not None and torch.device(example.device).type != "meta":
             model.to(example.device)  # TorchSpace's users go on to feed it tensors on that device
         folder = options.pop("dir", None) or False
-        Watcher.__init__(
-            self, model, folder, collect_attributes=collect_attributes, **{"every": 1, **options}
+        self._watcher = _EveryPass(
+            model, folder, collect_attributes=collect_attributes, **{"every": 1, **options}
         )
         if not example.given:
-            self._recorder.structure.builder.on_input = self._keep_input
+            self._watcher.keep_first_input()
 
     @property
     def recording(self) -> Recording:
         """Everything so far. Until the model has run, the graph is that of the example input."""
-        self._hand_over()
-        recording = self._publisher.recording()
+        recording = self._watcher.recording
         if not any(node.ran for node in recording.graph.nodes) and self._example.given:
-            return replace(
-                recording, graph=self._structure.graph, notes=recording.notes + self._structure.notes
-            )
+            structure = self._structure
+            return replace(recording, graph=structure.graph, notes=recording.notes + structure.notes)
         if self._hidden_kinds:
             shown = recording.stats[~recording.stats["kind"].isin(self._hidden_kinds)]
             return replace(recording, stats=shown.reset_index(drop=True))
@@ -211,19 +227,32 @@ class Trace(SpaceRun, Watcher):  # type: ignore[misc]  # TorchSpace's export_htm
 
     @property
     def findings(self) -> list[Finding]:
-        return super(SpaceRun, self).findings
+        return self._watcher.findings
 
     def capture_backward(self, loss: Tensor, **backward_options: Any) -> None:
         """`loss.backward(**backward_options)`, which is recorded just the same."""
         loss.backward(**backward_options)
 
+    def step(self) -> None:
+        self._watcher.step()
+
+    def paused(self) -> Any:
+        return self._watcher.paused()
+
+    def flush(self) -> None:
+        self._watcher.flush()
+
+    def close(self) -> None:
+        self._watcher.close()
+
     def detach(self) -> None:
         self.close()
 
-    def _keep_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self._example.given:
-            args, kwargs = with_tensors(lambda tensor: tensor.detach(), (args, kwargs))
-            self._example = replace(self._example, input_data=list(args), kwargs=kwargs)
+    def _drawn_example(self) -> Example:
+        if self._watcher.first_input is None:
+            return self._example
+        args, kwargs = self._watcher.first_input
+        return replace(self._example, input_data=list(args), kwargs=kwargs)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """TorchSpace's users' code, run against this package."""
 
 import copy
+import gc
 import html
 import json
 import random
@@ -8,6 +9,7 @@ import re
 import shutil
 import subprocess
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -127,6 +129,42 @@ def test_each_turn_of_a_loop_is_a_step(optimized):
 def test_kinds_can_be_left_out(option, kind):
     kinds = {frame["kind"] for frame in one_step(torchspace, **{option: False}).ir["frames"]}
     assert kinds & {"activation", "gradient"} == {"activation", "gradient"} - {kind}
+
+
+def test_a_trace_holds_its_model_until_it_is_forgotten():
+    run = torchspace.trace(lin())
+    run.model(torch.ones(1, 4))
+    assert "Linear" in run.export_dot()
+    model = weakref.ref(run.model)
+    del run
+    gc.collect()
+    assert model() is None
+
+
+def test_a_trace_has_every_public_member_of_a_watcher():
+    members = {name for name in vars(torchspace.Watcher) if not name.startswith("_")}
+    with torchspace.trace(lin()) as run:
+        assert [
+            name for name in members if getattr(type(run), name) is getattr(torchspace.Watcher, name)
+        ] == []
+        with run.paused():
+            run.model(torch.ones(1, 4))
+        assert run.ir["frames"] == []
+
+
+def test_an_input_from_inference_mode():
+    with torch.inference_mode():
+        x = torch.ones(2, 4)
+    assert "add>head" in links(torchspace.view(small()[0], x).recording.graph)
+
+
+def test_view_leaves_a_watch_in_progress_alone():
+    model, x = small()
+    with torchspace.trace(model) as run:
+        loss = model(x).sum()
+        torchspace.view(model, input_size=(3, 4)).export_dot()
+        run.capture_backward(loss)
+    assert run.recording.stats.query("kind == 'input'").numel.tolist() == [32]
 
 
 def test_show_displays_one_sandboxed_frame_wherever_it_is_called():

@@ -64,6 +64,8 @@ def _stage(model: nn.Module, example: Example, call: Call, sandbox: Sandbox) -> 
         props.keep_integers = device.type == "meta"
         args, kwargs = props.swap((call[0], dict(call[1])))
         undo.callback(sandbox.restore)
+        if props.inference:  # autograd refuses such tensors
+            undo.enter_context(torch.inference_mode())
         with sandbox:
             model.train(example.mode == "train")
             yield args, kwargs
@@ -76,6 +78,7 @@ class _Props:
         self, model: nn.Module, device: torch.device | None, undo: ExitStack, sandbox: Sandbox
     ) -> None:
         self.device, self.keep_integers = device, False
+        self.inference = False  # whether a tensor was made in inference mode
         self._undo, self._sandbox = undo, sandbox
         self._seen: dict[int, tuple[Any, Any]] = {}  # the original is kept, so that its id stays taken
         self._pending: list[Any] = []
@@ -153,10 +156,11 @@ class _Props:
         # Batch norm does not declare that it writes to its buffers, so the sandbox would not notice.
         values = tensor.data.to(device, copy=id(tensor) in self._buffers)
         self._sandbox.protect(values)
+        self.inference |= values.is_inference()
         if isinstance(tensor, nn.Parameter):
             values = nn.Parameter(values, tensor.requires_grad)
         vars(values).update(vars(tensor))
-        return values.requires_grad_(tensor.requires_grad)
+        return values if values.is_inference() else values.requires_grad_(tensor.requires_grad)
 
 
 def _refill(container: Any, items: list[Any]) -> None:
