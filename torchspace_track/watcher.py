@@ -227,7 +227,7 @@ class Watcher:
                 self._ranks.catch_up()
 
     def _on_step(self, step: Step, sample: Sample | None) -> bool:
-        if sample and not (self._ranks and self._ranks.together) and sample.columns["shard"].any():
+        if sample and not self._ranks and sample.columns["shard"].any():
             self._notes.add("ranks", SHARDS)
         self._publisher.add(step, sample)
         graph = self._recorder.structure.builder.graph

@@ -20,7 +20,7 @@ BATCH, BATCHES = 8, 6
 
 
 class Regression:
-    """Has no `forward`, like many LightningModules. `norms` is the oracle: the gradient norm by global step."""
+    """Has no `forward`, like many LightningModules. `norms` has the true gradient norms, by global step."""
 
     def __init__(self):
         super().__init__()

@@ -187,7 +187,9 @@ def _divides_by_constant(node: Node) -> bool:
 
 
 def _is_opaque(node: Node) -> bool:
-    return isinstance(node, torch.autograd.function.FunctionCtx)
+    """A custom autograd.Function, apart from those through which DDP and FSDP only pass values on."""
+    custom = isinstance(node, torch.autograd.function.FunctionCtx)
+    return custom and not node.name().startswith(("RegisterPostBackward", "_DDPSink"))
 
 
 def _is_compiled(node: Node) -> bool:
