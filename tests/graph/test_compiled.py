@@ -122,3 +122,13 @@ def test_a_custom_function_keeps_its_name():
     model = net(lambda self, x: self.b(Halve.apply(self.a(x))), a=lin(), b=lin())
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert {"a>Halve", "Halve>b"} <= links(graph_under(compiled, model))
+
+
+def test_modules_inside_compiled_control_flow_are_shown_without_edges():
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: self.a(x), lambda x: self.b(x), (x,))
+
+    model = net(forward, a=lin(), b=lin())
+    graph = graph_under(torch.compile(model, backend="eager", fullgraph=True), model)
+    assert "control flow" in graph.reduced
+    assert only(graph, "").ran

@@ -63,6 +63,7 @@ def test_attributes_leave_out_properties_data_paths_and_credentials():
             )
         ],
         pin=1234,
+        hub="hf_" + "MARKED" * 3,
         checkpoint="/home/me/MARKED.pt",
         windows="C:\\MARKED",
         config={"key": "MARKED"},

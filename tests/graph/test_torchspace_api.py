@@ -86,6 +86,16 @@ def test_the_ir_has_order_time_and_the_tensor_of_each_edge():
     assert all(tensors[edge["tensor"]]["producer"] == edge["source"] for edge in ir["edges"])
 
 
+def test_one_pass_is_enough_for_findings_under_torchspaces_names():
+    torch.manual_seed(0)
+    sigmoids = [layer for _ in range(20) for layer in (nn.Linear(32, 32), nn.Sigmoid())]
+    model = nn.Sequential(*sigmoids, nn.LayerNorm(32), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2))
+    nn.init.constant_(model[-3].bias, -0.9)
+    with torchspace.trace(model) as run:
+        run.capture_backward(model(torch.randn(32, 32)).square().mean())
+    assert {"vanishing_gradient", "dead_region"} <= {warning["rule"] for warning in run.ir["warnings"]}
+
+
 def test_nan_is_reported_in_valid_json():
     model, x = small()
     nn.init.constant_(model.head.weight, float("nan"))

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -20,7 +21,8 @@ _CREDENTIAL = re.compile(
     r"|(^|_)(o?auth|pwd|pass|pin|dsn|jwt|creds?)(_|$)|(key|token)$"
 )
 _CREDENTIAL_IF_TEXT = re.compile(r"key|token|auth|session|signature|login|conn")
-_LOCATION = re.compile(r"[/\\@]")
+# Paths, URLs and addresses, and what looks like a credential under any name.
+_PRIVATE_TEXT = re.compile(r"[/\\@]|^(sk-|hf_|gh[a-z]_|xox.-|AKIA|eyJ)\S{16}|[A-Za-z0-9]{32}")
 
 
 def module_attributes(module: nn.Module) -> dict[str, str]:
@@ -61,5 +63,6 @@ def _scalar(value: Any) -> str | None:
     if isinstance(value, (FunctionType, BuiltinFunctionType)):
         return value.__name__
     if type(value) is str:
-        return value if len(value) <= MAX_TEXT and not _LOCATION.search(value) else None
-    return str(value) if value is None or type(value) in (bool, int, float, torch.dtype) else None
+        return value if len(value) <= MAX_TEXT and not _PRIVATE_TEXT.search(value) else None
+    plain = value is None or type(value) in (bool, int, float, torch.dtype) or isinstance(value, np.number)
+    return str(value) if plain else None
