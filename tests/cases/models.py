@@ -128,7 +128,10 @@ def dict_io():
             return OrderedDict(logits=self.b(h), hidden=({"h": h},), cache=None, tag=sample["tag"])
 
     model = Net(a=lin(), b=lin())
-    draw = lambda: {"x": batch(), "tag": "train"}
+
+    def draw():
+        return {"x": batch(), "tag": "train"}
+
     return model, lambda i: mse(model(draw())["logits"]), (draw(),)
 
 
@@ -218,7 +221,10 @@ def tensor_subclass():
             return self.body(image.centred())
 
     model = Net(body=mlp())
-    draw = lambda: batch().as_subclass(Image)
+
+    def draw():
+        return batch().as_subclass(Image)
+
     return model, lambda i: mse(model(draw())).as_subclass(torch.Tensor), (draw(),)
 
 
@@ -261,7 +267,7 @@ def lazy_modules():
 
 @case
 def parametrized():
-    """weight_norm and spectral_norm add children that output weights; any extra train-mode read moves state."""
+    """weight_norm and spectral_norm add children that output weights; a train-mode read moves state."""
     return simple(
         nn.Sequential(parametrizations.weight_norm(lin()), nn.Tanh(), parametrizations.spectral_norm(lin()))
     )
@@ -473,7 +479,10 @@ def func_vmap_grad():
     def loss_at(i):
         x = batch()
         weights = {name: p.detach() for name, p in model.named_parameters()}
-        one = lambda w, row: mse(torch.func.functional_call(model, w, (row,)))
+
+        def one(w, row):
+            return mse(torch.func.functional_call(model, w, (row,)))
+
         per_sample = torch.func.vmap(torch.func.grad(one), in_dims=(None, 0))(weights, x)
         return mse(torch.func.vmap(model)(x)) / (1 + per_sample["0.weight"].norm())
 
@@ -537,7 +546,10 @@ def sparse_gradients():
 def complex_tensors():
     """Weights, outputs and gradients are complex. https://github.com/wandb/wandb/issues/4382"""
     model = nn.Sequential(nn.Linear(D, D, dtype=torch.cfloat), nn.Linear(D, D, dtype=torch.cfloat))
-    draw = lambda: torch.fft.fft(batch())
+
+    def draw():
+        return torch.fft.fft(batch())
+
     return model, lambda i: mse(model(draw()).abs()), (draw(),)
 
 

@@ -379,3 +379,55 @@ def scaled_down_twice(bug):
 @faulty("input_scale", onset=90, also=DIVERGED)
 def preprocessing_changes_late(bug):
     return adam(mlp(), data=changed(lambda step, x, y: (x * (60 if bug and step >= 90 else 1), y)), steps=140)
+
+
+@faulty("vanishing_gradient", "cell", also=STARVED)
+def forgetful_cell(bug):
+    model = Unrolled(nn.RNNCell(2, 32))
+    nn.init.orthogonal_(model.cell.weight_hh, gain=0.3 if bug else 1)
+    return sgd(model, 0.02, steps=50)
+
+
+@faulty("exploding_gradient", "encoder boost", also=DIVERGED)
+def straight_through_amplified(bug):
+    boost = Apply(lambda x: x.detach() + (x - x.detach()) * (1e4 if bug else 1))
+    return adam(seq(encoder=mlp(1, out=32), boost=boost, head=nn.Linear(32, 10)), clip=1.0)
+
+
+@faulty("no_gradient", also="not_updating")
+def zero_grad_before_step(bug):
+    model = mlp()
+    opt = Adam(model.parameters(), 3e-3)
+
+    def loop():
+        losses = []
+        for _ in range(50):
+            x, y = digits()
+            losses.append(xent(model(x), y))
+            losses[-1].backward()
+            for action in (opt.zero_grad, opt.step) if bug else (opt.step, opt.zero_grad):
+                action()
+        return [loss.item() for loss in losses]
+
+    return model, loop, (digits()[0],)
+
+
+@faulty("no_gradient", "encoder", also="not_updating")
+def encoder_under_no_grad(bug):
+    model = seq(encoder=mlp(1, out=16), head=nn.Linear(16, 10))
+    if bug:
+        model.encoder.forward = torch.no_grad()(model.encoder.forward)
+    return adam(model, steps=50)
+
+
+@faulty("not_updating", also="stale_gradients")
+def optimizer_of_another_copy(bug):
+    model, other = mlp(), mlp()
+    return fit(
+        model, Adam((other if bug else model).parameters(), 3e-3), after=lambda step: model.zero_grad()
+    )
+
+
+@faulty("update_too_large", also=DIVERGED)
+def adam_at_a_tenth(bug):
+    return adam(transformer(64), 0.1 if bug else 3e-3, data=chars, steps=40)

@@ -415,3 +415,88 @@ def unigram_plateau():
     sizes = {"vocab_size": 128, "n_embd": 32, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
     model = GPT2LMHeadModel(GPT2Config(**sizes, activation_function="relu", use_cache=False))
     return adam(model, 1e-3, data=chars, steps=100)
+
+
+@healthy
+def masked_experts_with_a_skewed_router():
+    """Every expert runs on every step. The rarest waits some thirty steps for a gradient that is not zero."""
+
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branches = nn.ModuleList(nn.Linear(64, 10) for _ in range(6))
+
+        def forward(self, x):
+            choice = (0.3 ** torch.arange(6)).multinomial(len(x), replacement=True)
+            return sum(branch(x) * (choice == at)[:, None] for at, branch in enumerate(self.branches))
+
+    return adam(Mixture(), 1e-2, data=partial(digits, n=16), steps=120)
+
+
+@healthy
+def last_head_hardly_counts():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.digit, self.value = mlp(1, out=32), nn.Linear(32, 10), nn.Linear(32, 1)
+
+        def forward(self, x):
+            return self.digit(features := self.body(x)), self.value(features)
+
+    return adam(TwoHeads(), loss_fn=lambda out, y: xent(out[0], y) + 1e-5 * regress(out[1], y))
+
+
+@healthy
+def generator_of_black_and_white():
+    """Its tanh is at the bounds, as the data is, and feeds the critic."""
+    generator = seq(net=mlp(1, nn.LeakyReLU, out=64), squash=nn.Tanh())
+    model = nn.ModuleDict({"generator": generator, "critic": mlp(1, nn.LeakyReLU, out=1)})
+    g_opt, c_opt = (Adam(part.parameters(), 3e-3, betas=(0.5, 0.999)) for part in model.values())
+
+    def loop():
+        gaps = []
+        for _ in range(150):
+            real, fake = (pixels()[0] - 0.7).sign(), generator(torch.randn(64, 64))
+            c_opt.zero_grad()
+            (
+                F.softplus(-model["critic"](real)) + F.softplus(model["critic"](fake.detach()))
+            ).mean().backward()
+            c_opt.step()
+            g_opt.zero_grad()
+            F.softplus(-model["critic"](fake)).mean().backward()
+            g_opt.step()
+            gaps.append((fake.mean(0) - real.mean(0)).abs().mean().item())
+        return gaps
+
+    return model, loop, (digits()[0],)
+
+
+@healthy
+def converged_before_it_is_watched():
+    model, batch = mlp(), digits(n=32)
+    adam(model, 3e-2, data=lambda step: batch, steps=150)[1]()
+    return sgd(model, 0.01, data=lambda step: batch, steps=50)
+
+
+@healthy
+def updated_by_hand():
+    model = mlp()
+
+    def loop():
+        losses = []
+        for _ in range(60):
+            x, y = digits()
+            loss = xent(model(x), y)
+            model.zero_grad()
+            loss.backward()
+            for weight in model.parameters():
+                weight.data -= 0.2 * weight.grad
+            losses.append(loss.item())
+        return losses
+
+    return model, loop, (digits()[0],)
+
+
+@healthy
+def tiny_targets():
+    return adam(mlp(out=1), loss_fn=lambda out, y: F.l1_loss(out[:, 0], (y - 4.5) / 200), steps=200)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..recording.graph import Graph, Node
@@ -24,6 +25,8 @@ class Anatomy:
     feeds: dict[Call, str] = field(default_factory=dict)  # the functional one that alone takes its output
     bounded: dict[Call, str] = field(default_factory=dict)  # can saturate, but has no `saturated_frac`
     entries: frozenset[str] = frozenset()  # the weighted layers that an input reaches first
+    exits: frozenset[str] = frozenset()  # those that an output passed last
+    returned: frozenset[Call] = frozenset()  # calls whose result the user's loop receives
     depths: dict[str, int] = field(default_factory=dict)  # weighted layers that start before a module
     fan_ins: dict[str, int] = field(default_factory=dict)  # by parameter, for those that multiply an input
     fused: frozenset[str] = frozenset()  # modules with several matrices, whose inner steps no hook sees
@@ -44,13 +47,17 @@ def read_anatomy(graph: Graph) -> Anatomy:
     modules = [node for node in graph.nodes if node.kind == "module"]
     by_id = {node.id: node for node in graph.nodes}
     last_child = {node.parent: node for node in graph.nodes if node.ran and node.kind in ("module", "op")}
-    consumers = defaultdict(list)
+    consumers, producers = defaultdict(list), defaultdict(list)
     for edge in graph.edges:
         consumers[edge.source].append(by_id[edge.target])
+        producers[edge.target].append(by_id[edge.source])
+    inputs, outputs = ([node for node in graph.nodes if node.kind == kind] for kind in ("input", "output"))
 
     anatomy = Anatomy(
         nodes={(node.name, node.call): node for node in modules},
-        entries=_entries(graph, consumers),
+        entries=_nearest_weighted(inputs, consumers),
+        exits=_nearest_weighted(outputs, producers),
+        returned=frozenset(_returned(outputs, producers)),
         fused=frozenset(node.name for node in modules if _count_matrices(node) > 1),
     )
     depth = 0
@@ -92,17 +99,23 @@ def _hidden_bound(node: Node, applied: str | None, fed: str | None) -> str | Non
     return "recurrent" if node.type in ("RNN", "GRU", "LSTM") else None
 
 
-def _entries(graph: Graph, consumers: dict[str, list[Node]]) -> frozenset[str]:
-    waiting = [node for node in graph.nodes if node.kind == "input"]
-    seen, entries = set(), set()
+def _nearest_weighted(starts: list[Node], links: dict[str, list[Node]]) -> frozenset[str]:
+    waiting, seen, found = list(starts), set(), set()
     while waiting:
         node = waiting.pop()
         if node.parameters:
-            entries.add(node.name)
+            found.add(node.name)
         elif node.id not in seen:
             seen.add(node.id)
-            waiting += consumers.get(node.id, ())
-    return frozenset(entries)
+            waiting += links.get(node.id, ())
+    return frozenset(found)
+
+
+def _returned(outputs: list[Node], producers: dict[str, list[Node]]) -> Iterator[Call]:
+    """A functional activation has no row, so the layer that feeds it stands in."""
+    for last in (node for output in outputs for node in producers.get(output.id, ())):
+        for node in producers.get(last.id, ()) if last.kind == "op" else [last]:
+            yield node.name, node.call
 
 
 def _count_matrices(node: Node) -> int:

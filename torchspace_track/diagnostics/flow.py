@@ -16,8 +16,9 @@ from .window import Window, decades
 
 BLATANT = 1e3  # times past a threshold; one sample is then enough
 RECOVERED = 0.01  # the gain at which a decline is taken to start
+LONG_LOOP = 8  # calls of one module
 GRADUAL = 1.5  # decades lost or gained besides the largest single jump
-ABRUPT = 30  # how much larger a gain must be if one layer makes it, as an auxiliary loss can
+ABRUPT = 5  # how much larger a gain must be if one layer makes it, as an auxiliary loss can
 
 
 def vanishing_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
@@ -61,6 +62,35 @@ def vanishing_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
             patience=1 if gradual and gain * BLATANT < rules.vanishing_gain else 3 * rules.patience,
         )
         return
+
+
+def vanishing_through_time(window: Window, rules: Rules) -> Iterator[Symptom]:
+    """A plain recurrent cell whose first steps have no say. A gated one forgets by choice."""
+    frame, lineup = window.frame, window.frame.lineup
+    if (
+        len(frame.chain) <= LONG_LOOP
+        or frame.gradient_norms.min() * BLATANT >= rules.vanishing_gain * frame.head_gradient
+    ):
+        return
+    worst = int(frame.gradient_norms.argmin())
+    name, gain = lineup.names[frame.chain[worst]], float(frame.gradient_norms[worst]) / frame.head_gradient
+    node, calls = window.anatomy.nodes.get((name, 0)), lineup.call_counts[name]
+    if node and node.type == "RNNCell" and calls >= LONG_LOOP:
+        yield Symptom(
+            kind="vanishing_gradient",
+            variant="gradual",
+            name=name,
+            affected=(name,),
+            message=f"Over the {calls} time steps of {name}, the gradient shrinks to {gain:.1e} of that at "
+            "the head, so the early inputs teach it nothing.",
+            hint="Initialise the recurrent weights orthogonally, or use an LSTM or GRU.",
+            evidence={
+                "backward_gain": gain,
+                "threshold": rules.vanishing_gain / BLATANT,
+                "time_steps": calls,
+            },
+            patience=6 * rules.patience,
+        )
 
 
 def exploding_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:

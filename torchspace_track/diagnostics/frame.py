@@ -1,5 +1,6 @@
 """A sample as arrays over its layers, in the order in which they return, and over its parameters."""
 
+import re
 from collections import Counter
 from functools import cached_property
 from typing import Any
@@ -55,6 +56,7 @@ class Lineup:
         ]
         inner = [index for index, name in enumerate(self.names) if name and weighted[index]]
         self.weighted: Indices = np.array(inner or np.flatnonzero(weighted), np.intp)
+        self.exits = np.array([at for at in inner if self.names[at] in anatomy.exits], np.intp)
         self.applies = np.array([anatomy.applies.get(call, "") for call in self.calls], str)
         self.feeds = np.array([anatomy.feeds.get(call, "") for call in self.calls], str)
         self.rectified: Indices = np.flatnonzero(
@@ -71,6 +73,11 @@ class Lineup:
     @cached_property
     def call_counts(self) -> Counter[str]:
         return Counter(self.names)
+
+    @cached_property
+    def families(self) -> list[str]:
+        """Like parameters of like blocks share a name once the numbers are taken out."""
+        return [re.sub(r"\d+", "", name) for name in self.parameters]
 
     def label(self, layer: int) -> str:
         """The name to show for a layer. One ReLU module often serves several, and then says too little."""
@@ -113,6 +120,8 @@ class Frame:
         self.chain: Indices = lineup.weighted[norms[lineup.weighted] > 0]  # weighted layers with a gradient
         self.gradient_norms: Floats = norms[self.chain]
         self.head_gradient = float(self.gradient_norms[-1]) if len(self.chain) else np.nan
+        # The last of several heads may be one whose loss hardly counts.
+        self.exit_gradient = float(np.fmax.reduce(norms[lineup.exits], initial=self.head_gradient))
         last = self.chain if len(self.chain) else lineup.weighted
         self.head = int(last[-1]) if len(last) else None  # the weighted layer that makes the output
 

@@ -12,27 +12,28 @@ from .window import Window
 
 UNCALLED = 2  # times `idle_steps`, for a module that has not run
 CONDITIONAL = 25  # times `idle_steps`, where modules take turns, as experts do
+SURE = 5  # RMS of the logits
+ORDINARY_RATE = 1e-5
 LATE = 0.2  # of the run so far; schedules end with a stretch of tiny steps, shorter than this
 
 
 def no_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
     """A parameter that is meant to train, and whose gradient stays None or zero."""
     frame, lineup, now = window.frame, window.frame.lineup, window.parameters.now
-    idle = now["idle_samples"] > 0
+    # A target network or an EMA copy is in no optimizer. Many a bias has no gradient in theory.
+    meant_to_train = frame.weights["optimized"] | (window.step.learning_rate is None)
+    idle = (now["idle_samples"] > 1) & meant_to_train & ~lineup.is_bias
     if not where(idle) or not (now["active_at"] == frame.step).any():
         return  # no gradient anywhere: a loss of exactly zero, or a pass without backward
-    # A target network or an EMA copy is in no optimizer. Many a bias has no gradient in theory.
-    idle &= ~lineup.is_bias & (frame.weights["optimized"] | (window.step.learning_rate is None))
     zero = frame.weight_grads["rms"] == 0
     ran = np.array([name in lineup.call_counts for name in lineup.owners], bool)
-    patience = rules.idle_steps * np.where(ran, 1, CONDITIONAL if window.takes_turns else UNCALLED)
-    patience = np.where(now["active_at"] >= 0, np.maximum(patience, UNCALLED * rules.idle_steps), patience)
-    patience = np.where(now["woke"] > 0, CONDITIONAL * rules.idle_steps, patience)
+    patience = rules.idle_steps * np.where(ran & ~(now["active_at"] >= 0), 1, UNCALLED)
+    patience[_may_wait_its_turn(window) | (~ran & window.takes_turns)] = CONDITIONAL * rules.idle_steps
     # Weights that have not moved vouch for the steps between samples. A zero gradient has no such witness.
     waited = frame.step + 1 - now["idle_since"]
-    proven = idle & (waited >= patience) & (now["idle_samples"] >= np.where(zero, rules.idle_steps, 2))
+    proven = idle & (waited >= patience) & (~zero | (now["idle_samples"] >= rules.patience))
     if not proven.any():
-        if (idle & (patience <= UNCALLED * rules.idle_steps) & (now["idle_samples"] > 1)).any():
+        if (idle & (patience <= UNCALLED * rules.idle_steps)).any():
             yield Symptom(kind="no_gradient", variant="suspected", message="", hint="", patience=None)
         return
 
@@ -81,6 +82,27 @@ _NO_GRADIENT = {
 }
 
 
+def discarded(window: Window, rules: Rules) -> Iterator[Symptom]:
+    """The backward pass reaches the layers, and the optimizer finds no gradient."""
+    frame = window.frame
+    if (
+        window.step.learning_rate is None
+        or not len(frame.chain)
+        or where(window.parameters.now["active_at"] == frame.step)
+    ):
+        return
+    yield Symptom(
+        kind="no_gradient",
+        variant="cut",
+        message="The backward pass reaches the layers, but every gradient is None or zero when the optimizer "
+        "steps.",
+        hint="Is zero_grad() called between backward() and step()? Call it before the one or after the "
+        "other.",
+        evidence={"parameters_with_gradient": 0, "threshold": 1},
+        patience=rules.idle_steps,
+    )
+
+
 def left_out(window: Window, rules: Rules) -> Iterator[Symptom]:
     """A parameter that gets gradients, and that no optimizer holds."""
     frame, lineup = window.frame, window.frame.lineup
@@ -115,6 +137,7 @@ def stuck(window: Window, rules: Rules) -> Iterator[Symptom]:
     lost, crawling = shares >= rules.stuck_share, fastest < rules.least_update
     if not (crawling or where(lost)) or window.warming_up or (window.converged and rate != 0):
         return
+    began_sure = bool(window.opening) and window.opening[0].rms > SURE  # converged before it was watched
     narrow = frame.weights["bits"] <= 16
     if not crawling:
         # In float32, a gain near 1 outweighs its update in many a healthy run under SGD.
@@ -152,8 +175,16 @@ def stuck(window: Window, rules: Rules) -> Iterator[Symptom]:
             evidence=evidence,
             patience=rules.idle_steps,
             duration=int(LATE * age) if rate != 0 else 0,
+            opens=bits <= 16 or not (began_sure and (rate or 0) >= ORDINARY_RATE),
             depths=group.depths,
         )
+
+
+def _may_wait_its_turn(window: Window) -> Mask:
+    """Parameters that have gone without a gradient and then had one, their like siblings, and experts."""
+    families = window.frame.lineup.families
+    woken = {families[at] for at in where(window.parameters.now["woke"])}
+    return np.array([family in woken or "expert" in family for family in families], bool)
 
 
 def _unmoved(window: Window) -> Mask:

@@ -86,13 +86,15 @@ def saturation(window: Window, rules: Rules) -> Iterator[Symptom]:
     layers = where(shares >= rules.saturated_share)
     if not layers or frame.head is None:
         return
-    hidden = [layer for layer in layers if layer < frame.head]
+    # At an output, being sure is the goal. Giving every input the same answer is not.
+    layers = [
+        layer
+        for layer in layers
+        if (layer < frame.head and lineup.calls[layer] not in window.anatomy.returned)
+        or _is_pinned(frame, layer)
+    ]
     has_learned = len(window.outlooks) == LENGTH and window.remaining_gradient < LEARNED
-    # At the output, being sure is the goal. Giving every input the same answer is not.
-    pinned = [layer for layer in layers if layer >= frame.head and _is_pinned(frame, layer)]
-    for group in groups(
-        window, rules, "saturation", ((layer, lineup.label(layer)) for layer in hidden + pinned)
-    ):
+    for group in groups(window, rules, "saturation", ((layer, lineup.label(layer)) for layer in layers)):
         layer = min(group.members)
         name, feeder = lineup.label(layer), lineup.weighted_before(layer)
         size = float(frame.activations["rms"][feeder])
@@ -126,6 +128,7 @@ def collapse(window: Window, rules: Rules) -> Iterator[Symptom]:
     alike = spread < rules.collapse_spread and variation < USEFUL_VARIATION
     # Predicting a mean of zero leaves the spread as it was, and shrinks the whole output.
     shrunk = variation < SHRUNK * min(window.peak_variation, USEFUL_VARIATION) and not window.converged
+    shrunk = shrunk and not window.parameters.now["woke"].any()  # a GAN's critic is meant to end up unsure
     if not (alike or shrunk) or not _inputs_vary(frame) or window.warming_up:
         return
     earlier = [outlook.variation for outlook in window.outlooks if outlook.variation >= 0][-10:]

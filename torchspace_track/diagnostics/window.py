@@ -169,7 +169,7 @@ class Window:
         self.outlooks.append(outlook)
         if len(self.opening) < OPENING:
             self.opening.append(outlook)
-        self.peak_gradient = max(self.peak_gradient, outlook.gradient)
+        self.peak_gradient = max(self.peak_gradient, frame.exit_gradient)
         self.peak_variation = max(self.peak_variation, variation)
 
     def _follow_layers(self) -> None:
