@@ -119,6 +119,19 @@ def test_a_disk_that_is_full_for_long_leaves_a_gap_that_is_noted(child):
     assert [(note.step, note.last_step) for note in recording.notes if "gap" in note.reason] == [(3, 14)]
 
 
+def test_a_disk_that_is_full_from_the_start(child):
+    script = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, -1))
+        feed = Feed("run").train(3).flush()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+        feed.train(3).close()
+    """
+    _, errors = child(script, TORCHSPACE_STRICT="").communicate()
+    assert len(errors.splitlines()) == 1
+    assert steps_in(load("run")) == list(range(6))
+
+
 def test_a_folder_that_cannot_be_made_is_replaced(forgiving, warnings):
     feed = Feed("x" * 300).train(2).close()  # no file system takes this name, whoever asks
     (message,) = warnings()

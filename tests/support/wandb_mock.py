@@ -6,6 +6,7 @@ service accepts or draws.
 
 import base64
 import gzip
+import itertools
 import json
 import re
 import threading
@@ -40,6 +41,7 @@ class WandbMock(ThreadingHTTPServer):
         self.lines = defaultdict(lambda: defaultdict(list))  # run id -> streamed file -> lines
         self.artifacts = {}  # id -> the variables it was created with, and `committed`
         self.runs = set()
+        self._numbers = itertools.count()
         self.answering = threading.Event()
         self.answering.set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -97,7 +99,7 @@ class WandbMock(ThreadingHTTPServer):
             case "ArtifactType":
                 return {"project": None}
             case "CreateArtifact":
-                artifact = f"a{given['clientID'][:16]}{len(self.calls)}"
+                artifact = base64.b64encode(f"Artifact:{next(self._numbers)}".encode()).decode()
                 self.artifacts[artifact] = given | {"committed": False}
                 pending = {"id": artifact, "state": "PENDING", "artifactSequence": {"latestArtifact": None}}
                 return {"createArtifact": {"artifact": pending}}
@@ -123,10 +125,12 @@ class WandbMock(ThreadingHTTPServer):
             case "RunOutputArtifacts":
                 run = given.get("run") or given["runName"]
                 found = [
-                    key for key, it in self.artifacts.items() if it["committed"] and it["runName"] == run
+                    key
+                    for key, it in list(self.artifacts.items())
+                    if it["committed"] and it["runName"] == run
                 ]
                 start = int(given.get("cursor") or 0)
-                edges = [{"node": self._artifact(key)} for key in found[start : start + PAGE]]
+                edges = [{"node": self._artifact(key), "cursor": key} for key in found[start : start + PAGE]]
                 page = {
                     "__typename": "PageInfo",
                     "endCursor": str(start + PAGE),
@@ -173,7 +177,7 @@ class WandbMock(ThreadingHTTPServer):
                 "aliases": [],
             },
             **{"historyStep": None, "size": 0, "commitHash": "", "fileCount": 0},
-            **{"createdAt": _DATE, "updatedAt": _DATE},
+            **{"createdAt": _DATE, "updatedAt": _DATE, "currentManifest": None},
         }
 
 

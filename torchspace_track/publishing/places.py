@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +46,14 @@ def temporary_folder(owner: object) -> Path:
 
 def open_journal(folder: Path, name: str, notes: Notes) -> Journal:
     """A full or read-only disk is no reason not to train, nor to leave the trackers without data."""
+    journal = Journal(folder, name)
     try:
-        return Journal(folder, name)
+        journal.open()
     except OSError as error:
-        spare = Path(tempfile.mkdtemp(prefix="torchspace-"))
-        notes.add(
-            "recording", f"cannot write to {folder} ({error.strerror}), so it goes to {spare}", fault=True
-        )
-        return Journal(spare, name)
+        outcome = "steps wait in memory"
+        with suppress(OSError):
+            spare = Journal(Path(tempfile.mkdtemp(prefix="torchspace-")), name)
+            spare.open()
+            journal, outcome = spare, f"it goes to {spare.folder}"
+        notes.add("recording", f"cannot be written to {folder} ({error.strerror}), so {outcome}", fault=True)
+    return journal

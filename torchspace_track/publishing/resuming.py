@@ -1,6 +1,5 @@
 """What a new watcher takes over from the recording that it continues."""
 
-import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -32,22 +31,22 @@ def restore(tracker: Tracker, folder: Path, notes: Notes) -> None:
             source = tracker.earlier_folder / tracker.slug
             for file in layout.listing(source).keys() - layout.listing(folder).keys():
                 writer.mirror(source / file, folder / file)
-    have, progress = layout.listing(folder), SimpleQueue[str | Exception | None]()
-    inbox = Path(tempfile.mkdtemp(prefix="torchspace-"))
+    have, progress = layout.listing(folder), SimpleQueue[Path | Exception | None]()
     finished = threading.Event()
 
     def fetch() -> None:
+        """Into a folder of its own, so that a late answer cannot change the history under the watcher."""
         try:
-            store = tracker.store()
-            for file in download_missing(store, tracker.slug, have, inbox) if store else ():
-                progress.put(file)
-                if finished.is_set():
-                    break
-            progress.put(None)
+            with tempfile.TemporaryDirectory(prefix="torchspace-") as inbox:
+                store = tracker.store()
+                for file in download_missing(store, tracker.slug, have, Path(inbox)) if store else ():
+                    progress.put(Path(inbox, file))
+                    if finished.is_set():
+                        break
+                progress.put(None)
+                finished.wait()
         except Exception as error:
             progress.put(error)
-        finished.wait()
-        shutil.rmtree(inbox, ignore_errors=True)
 
     threading.Thread(target=fetch, name=f"torchspace {tracker.label}", daemon=True).start()
     patience = PATIENCE_IF_RESUMED if tracker.resumed else PATIENCE
@@ -55,7 +54,7 @@ def restore(tracker: Tracker, folder: Path, notes: Notes) -> None:
         while (news := progress.get(timeout=patience)) is not None:
             if isinstance(news, Exception):
                 raise news
-            writer.mirror(inbox / news, folder / news)
+            writer.mirror(news, folder / news.name)
     except UnknownRunError:
         raise
     except Exception as error:

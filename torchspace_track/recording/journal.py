@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 
@@ -27,20 +28,26 @@ class Journal:
         self._recent_bytes = 0
         self._summary: Summary | None = None
         self._graph = Graph()
+        self._name = name
+        self._lock: BinaryIO | None = None
 
-        folder.mkdir(parents=True, exist_ok=True)
-        self._lock = lock.acquire(folder)
+    def open(self) -> None:
+        """Claim the folder, unless that is done. If the disk refuses, the next write tries again."""
+        if self._lock:
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = lock.acquire(self.folder)
         try:
-            for draft in folder.glob(".*.draft"):  # left by a killed process
+            for draft in self.folder.glob(".*.draft"):  # left by a killed process
                 if layout.is_ours(draft.stem[1:]):
                     draft.unlink()
-            found = reader.read_marker(folder)
+            found = reader.read_marker(self.folder)
             if found is None:
-                writer.write_document(folder / layout.MARKER, layout.Marker(layout.FORMAT, name))
-            elif found.name != name:
-                raise ValueError(f"{folder} holds the recording of name={found.name!r}, not of name={name!r}")
+                writer.write_document(self.folder / layout.MARKER, layout.Marker(layout.FORMAT, self._name))
+            elif found.name != self._name:
+                raise ValueError(f"{self.folder} holds a recording with name={found.name!r}: pass that name")
         except BaseException:
-            self._lock.close()
+            self.close()
             raise
 
     def append(self, stats: pa.Table, steps: pa.Table) -> None:
@@ -53,6 +60,7 @@ class Journal:
     def write(self) -> None:
         """What the disk refuses is tried again next time."""
         try:
+            self.open()
             while self._unwritten:
                 batches = [batch[1:] for batch in self._unwritten if batch[0] == self._unwritten[0][0]]
                 first, last = batches[0][1]["step"][0].as_py(), batches[-1][1]["step"][-1].as_py()
@@ -67,6 +75,7 @@ class Journal:
 
     def describe(self, summary: Summary) -> None:
         """Store the findings, notes and graph, where they have changed."""
+        self.open()
         if not self.session:
             if layout.parts(layout.listing(self.folder)):
                 return  # a watcher that has seen no step has nothing to add to an earlier recording
@@ -79,6 +88,7 @@ class Journal:
             self._summary = rest
 
     def seal(self) -> None:
+        self.open()
         writer.seal(self.folder)
         self._recent_bytes = 0
 
@@ -90,7 +100,9 @@ class Journal:
         self._give_up(beyond=0)
 
     def close(self) -> None:
-        self._lock.close()
+        if self._lock:
+            self._lock.close()
+        self._lock = None
 
     def discard(self) -> None:
         """Close, and leave nothing behind of a recording that never began."""

@@ -77,7 +77,7 @@ def sessions(files: Iterable[str]) -> list[int]:
 
 def listing(folder: Path) -> Listing:
     """The recording's files. Links are not among them."""
-    while True:
+    while os.path.isdir(folder):
         with os.scandir(folder) as entries:
             ours = [
                 entry for entry in entries if is_ours(entry.name) and entry.is_file(follow_symlinks=False)
@@ -85,6 +85,7 @@ def listing(folder: Path) -> Listing:
         # If some were merged meanwhile, the merged part is not in this list either.
         with suppress(FileNotFoundError):
             return {entry.name: entry.stat().st_size for entry in ours}
+    return {}
 
 
 def lasting(files: Listing) -> Listing:

@@ -119,7 +119,8 @@ def read_summary(folder: Path, files: Listing) -> Summary:
 def read(folder: Path, files: Listing, chosen: Selection) -> Recording:
     """`files` lists the whole recording. Of these, `folder` must hold the `needed` ones."""
     summary = read_summary(folder, files)
-    history, damage, frames = _history(files, chosen), [], {}
+    history, frames = _history(files, chosen), {}
+    damage: list[Note] = []
     for table, schema in _SCHEMAS.items():
         wanted = chosen if table == "stats" else Selection(chosen.steps)
         if wanted == ALL:  # the footers tell, before anything is unpacked
@@ -130,7 +131,8 @@ def read(folder: Path, files: Listing, chosen: Selection) -> Recording:
                 kept.append(group)
                 _check_rows(table, rows := rows + len(group))
         frames[table] = to_frame(pa.concat_tables(kept))
-    return Recording(**(vars(summary) | {"notes": summary.notes + damage}), **frames)
+    summary = replace(summary, notes=summary.notes + damage)
+    return Recording(**vars(summary), stats=frames["stats"], steps=frames["steps"])
 
 
 def read_folder(folder: Path, chosen: Selection) -> Recording:

@@ -16,7 +16,7 @@ Position = tuple[int, int]  # session, step
 
 def pulses(bulletin: Bulletin, after: Position, until: Position) -> Iterator[tuple[Position, Pulse]]:
     """The steps between two positions that get a point, each with the findings up to then."""
-    while bulletin.folder.is_dir():
+    while True:
         history = layout.history(layout.listing(bulletin.folder))
         with suppress(FileNotFoundError):  # recent parts were merged meanwhile: go on in the merged one
             for part, valid in history:

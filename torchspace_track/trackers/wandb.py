@@ -97,7 +97,7 @@ class WandbTracker(Tracker):
                 findings = _table(views.findings_frame(bulletin.summary.findings))
                 self._log({f"{self.prefix}/latest_step": latest, f"{self.prefix}/findings": findings})
         # Waiting keeps versions from piling up behind a stalled one. The last must not wait its turn, though.
-        while artifact and not self.abandoned and (bulletin.final or not self.closing):
+        while artifact is not None and not self.abandoned and (bulletin.final or not self.closing):
             with suppress(TimeoutError):
                 if error := internals.wandb_upload_error(artifact, seconds=0.5):
                     self._version_due = True
