@@ -141,7 +141,7 @@ def test_structure_alone_is_drawn_and_takes_every_key(show):
     for key in ["ArrowDown", "ArrowRight", "End", "Space", *"imghtfopnev"]:
         page.keyboard.press(key)
         settle(page)
-    expect(page.locator(".verdict")).to_have_text("Structure only")
+    expect(page.locator(".verdict")).to_contain_text("Structure onlyNet · ")
 
 
 def test_an_empty_or_damaged_page_says_so(show):

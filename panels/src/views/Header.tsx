@@ -57,11 +57,16 @@ function Verdict({ panel }: { panel: Panel }) {
         />
       )}
       <strong>{model.verdict}</strong>
-      {last !== undefined && (
-        <span class={finding ? "aside optional" : "aside"}>as of step {count(last)}</span>
-      )}
+      <span class={finding ? "aside optional" : "aside"}>
+        {last === undefined ? summary(model) : `as of step ${count(last)}`}
+      </span>
     </button>
   );
+}
+
+function summary({ nodes }: Model): string {
+  const root = nodes.find(({ kind }) => kind === "module");
+  return root ? `${clipped(root.type, 30)} · ${count(root.totalParameters)} parameters` : "";
 }
 
 /** Faults of the recorder itself are named on the first screen, since the verdict cannot cover them. */
