@@ -1,4 +1,4 @@
-"""What a recording should hold, worked out in float64 from copies of the tensors. Shares no code with capture."""
+"""What a recording should hold, in float64 from copies of the tensors. Shares no code with capture."""
 
 import dataclasses
 from collections import Counter, defaultdict

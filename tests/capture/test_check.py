@@ -79,7 +79,7 @@ def test_the_module_and_op_in_which_a_nan_was_born(watch, steps, name, every):
     model = network(op)
     watcher = watch(model, every)
     run(model, AT + 12)
-    assert [step for step in steps if steps[step].origin][0] == AT
+    assert next(step for step in steps if steps[step].origin) == AT
     origin = steps[AT].origin
     assert (origin.phase, origin.name, origin.op) == (phase, "2.1", op_name)
     assert (origin.detail == "its input contains -inf") == (name == "masked row")

@@ -76,7 +76,13 @@ def from_timm(name, **options):
 def language_model(kind, **options):
     import transformers
 
-    sizes = dict(vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, use_cache=False)
+    sizes = {
+        "vocab_size": 50,
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "use_cache": False,
+    }
     config = transformers.AutoConfig.for_model(kind, **sizes, **options)
     model = transformers.AutoModelForCausalLM.from_config(config).train()
 

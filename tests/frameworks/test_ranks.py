@@ -87,7 +87,9 @@ def assert_merged(results):
                 (step.output_rms, ("head", "activation")),
                 (step.output_grad_rms, ("head", "gradient")),
             ]:
-                assert found == pytest.approx(flat(seen[step.step, *key]).square().mean().sqrt().item(), 1e-5)
+                assert found == pytest.approx(
+                    flat(seen[(step.step, *key)]).square().mean().sqrt().item(), 1e-5
+                )
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

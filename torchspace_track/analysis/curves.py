@@ -55,7 +55,7 @@ def curves(recording: Recording) -> pd.DataFrame:
     for position, (name, measure) in enumerate(MEASURES.items()):
         direction = {"forward": (0, 1), "backward": (1, -1), "update": (2, 1)}[measure.phase]
         for layer in tables[name]:
-            rank = -1 if measure.kinds == ("input",) else order.get(layer, len(order))
+            rank = -1 if measure.kinds == ("input",) else order.get(str(layer), len(order))
             events.append((direction[0], direction[1] * rank, position, layer, name))
     columns = pd.MultiIndex.from_tuples([it[3:] for it in sorted(events)], names=["layer", "measure"])
     wide = pd.concat(tables, axis=1).swaplevel(axis=1)

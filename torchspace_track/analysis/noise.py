@@ -6,7 +6,7 @@ by what initial weights do (measured on pairs of seeds), by the other run's jitt
 by a part of the way that it has come, since seeds drift apart as they learn.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -39,8 +39,9 @@ _ZERO = -300.0  # in decades
 
 def excess(a: pd.DataFrame, b: pd.DataFrame, widths: dict[str, int]) -> pd.DataFrame:
     """By step and curve: above 1, the runs differ by more than seeds do. Both have the same columns."""
-    depth = sum(measure == "weight" for _, measure in a.columns)
-    floor = np.array([_seed_effect(measure, widths.get(layer, 1), depth) for layer, measure in a.columns])
+    columns = list(zip(a.columns.get_level_values(0), a.columns.get_level_values(1), strict=True))
+    depth = sum(measure == "weight" for _, measure in columns)
+    floor = np.array([_seed_effect(measure, widths.get(layer, 1), depth) for layer, measure in columns])
     idle_a, idle_b = _idle(a), _idle(b)
     # Routed experts, dropped blocks and a GAN's halves come and go by chance or by turns.
     steady = (idle_a.diff().sum() <= 2) & (idle_b.diff().sum() <= 2)
@@ -83,7 +84,7 @@ def _beyond(own: pd.DataFrame, other: pd.DataFrame, floor: NDArray[np.float64]) 
     steps = own.index.union(other.index)
     windows = _Windows(steps.to_numpy(), other.index.to_numpy())
 
-    def around(table: pd.DataFrame, reduction: str) -> pd.DataFrame:
+    def around(table: pd.DataFrame, reduction: Literal["min", "median", "max"]) -> pd.DataFrame:
         return table.reindex(steps).rolling(windows, min_periods=1).agg(reduction).loc[own.index]
 
     moving = other.where(other > _ZERO)
@@ -91,8 +92,8 @@ def _beyond(own: pd.DataFrame, other: pd.DataFrame, floor: NDArray[np.float64]) 
     jitter = around(changes, "median").clip(lower=changes.median(), axis=1).fillna(0)
     # From the start only as far as now: what the other run suffers later excuses nothing.
     way = (moving - moving.bfill().iloc[0]).abs().reindex(steps).ffill().loc[own.index].fillna(0)
-    gap = np.maximum(around(other, "min") - own, own - around(other, "max"))
-    ratio: pd.DataFrame = gap.clip(lower=0) / (floor + JITTER * jitter + DRIFT * way)
+    gap = (around(other, "min") - own).clip(lower=0) + (own - around(other, "max")).clip(lower=0)
+    ratio = gap / (JITTER * jitter + DRIFT * way + floor)
     ahead = ratio.bfill(limit=SLACK).iloc[::-1].rolling(min(LASTING, len(own))).min().iloc[::-1]
     return ratio.where((ahead > 1) | (ratio > GLARING), ratio.clip(upper=1))
 

@@ -102,7 +102,7 @@ def _first(aligned: Aligned, apart: pd.DataFrame) -> Difference | None:
     row, position = divmod(int(apart.to_numpy().argmax()), apart.shape[1])
     step, column = int(apart.index[row]), apart.columns[position]
     a, b = (float(_values_at(run[[column]], pd.Series([step]))[0]) for run in (aligned.a, aligned.b))
-    return Difference(step, *column, a, b)
+    return Difference(step, column[0], column[1], a, b)
 
 
 def _values_at(table: pd.DataFrame, steps: "pd.Series[int]") -> list[float]:
@@ -130,7 +130,7 @@ def _step_gaps(a: Recording, b: Recording) -> "pd.Series[float]":
 
 
 def _relative(x: pd.DataFrame, y: pd.DataFrame) -> pd.DataFrame:
-    gaps: pd.DataFrame = (x - y).abs() / np.maximum(x.abs(), y.abs())
+    gaps = (x - y).abs() / x.abs().where(x.abs() > y.abs(), y.abs())
     return gaps.mask(x == y, 0.0).mask((x != y) & (np.isfinite(x) != np.isfinite(y)), 1.0)
 
 
@@ -140,7 +140,6 @@ def _end_of_identity(a: Recording, b: Recording, aligned: Aligned) -> Difference
     if last is None or last == gaps.index[-1]:
         return None
     x, y = (run.loc[last : last + 1] for run in aligned.a.align(aligned.b, join="inner"))
-    magnitudes = x.columns.get_level_values("measure").isin(
-        noise.SEED_FACTORS
-    )  # a share can jump by one unit
+    # Not the shares, which can jump by one unit.
+    magnitudes = x.columns.get_level_values("measure").isin(noise.SEED_FACTORS)
     return _first(aligned, (_relative(x, y) > ABRUPT) & magnitudes) if last in x.index else None

@@ -50,7 +50,7 @@ def _accused(recording: Recording, table: pd.DataFrame) -> Iterator[tuple[str, s
     loud = [finding for finding in recording.findings if finding.severity != "info"]
     named = [(it, it.name) for it in loud if it.cause is None]
     named += [(it, layer) for it in loud for layer in (it.name, *it.affected) if layer]
-    shown = set(table.columns)
+    shown: set[object] = set(table.columns)
     blank = {column for column, seen in (table > 0).any().items() if not seen}
     for finding, layer in named:
         measures = [it for it in (*_SHOWN_BY.get(finding.kind, ()), "activation") if (layer, it) in shown]
@@ -68,4 +68,5 @@ def _outliers(recording: Recording, table: pd.DataFrame) -> Iterator[tuple[str, 
     typical = eligible.where(eligible > 0).median().dropna()
     ratios = typical / typical.groupby(level=1).transform("median")
     for position in np.argsort(-np.abs(np.log(ratios.to_numpy())), kind="stable"):
-        yield *ratios.index[position], f"{ratios.iloc[position]:.3g}x the median layer"
+        layer, measure = ratios.index[position]
+        yield layer, measure, f"{ratios.iloc[position]:.3g}x the median layer"

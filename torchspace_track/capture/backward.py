@@ -85,9 +85,7 @@ class Backward:
             if step.optimizers:  # they step inside backward
                 return
             step.norms = []
-            # Now, since clipping hides a spike and spreads a NaN to every gradient. To spare the earlier
-            # micro-batches, we expect as many as in the last step.
-            if self._accumulates and step.backwards >= timeline.last.backwards:
+            if self._accumulates:  # now, since clipping hides a spike and spreads a NaN to every gradient
                 step.norms = gradient_norms(gradients_of(timeline.parameters.values()), scaled=True)
                 step.has_all_norms = True
                 if root is not None and step.origin is None and _spoiled(step):

@@ -17,7 +17,7 @@ class ByHand:
         self._seen = False
 
     def expect(self) -> None:
-        """A backward pass is over. Until an optimizer shows itself, the weights may now change at any time."""
+        """A backward pass is over. Until an optimizer shows itself, the weights may change at any time."""
         timeline = self._timeline
         if timeline.optimizers:
             return
@@ -32,9 +32,10 @@ class ByHand:
 
     def settle(self) -> None:
         """End the step if the weights have changed. Weights that are NaN look the same after any update."""
-        if self._timeline.step.fingerprint is not None and not self.told:
-            if self._changed() or (self._seen and self._timeline.results.sick):
-                self.end_step()
+        if self._timeline.step.fingerprint is None or self.told:
+            return
+        if self._changed() or (self._seen and self._timeline.results.sick):
+            self.end_step()
 
     def end_step(self) -> None:
         timeline = self._timeline

@@ -26,7 +26,9 @@ class Channel:
 
     def __init__(self) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-        self._group = distributed.new_group(backend="gloo", timeout=CONNECTING)
+        group = distributed.new_group(backend="gloo", timeout=CONNECTING)
+        assert isinstance(group, distributed.ProcessGroup)  # every rank is a member
+        self._group = group
         self._group.set_timeout(WAITING)
         self._outbox, self._inbox = SimpleQueue[Any](), SimpleQueue[list[Any] | Exception]()
         self._thread = threading.Thread(target=self._run, name="torchspace ranks", daemon=True)

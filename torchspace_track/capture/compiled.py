@@ -4,16 +4,19 @@ While a graph is traced, a hook leaves a tap in it: an opaque op that hands real
 the graph runs. Taps count as effects, so the compiler neither drops nor reorders them.
 """
 
+import operator
 import weakref
 from collections.abc import Callable
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any, Protocol
 
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch._dynamo.callback import callback_handler
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..graph.compiled import count_tap, follow
 from .gradients import on_traced_gradient
@@ -82,6 +85,20 @@ _gradient_op = _define(
 )
 
 
+def _once(op: Callable[..., Any], *args: Any) -> Any:
+    """Inside a checkpoint every op is marked to run again in backward, which an effect cannot."""
+    mode = get_proxy_mode()
+    if mode is None:
+        return op(*args)
+    nodes = mode.tracer.graph.nodes
+    before = len(nodes)
+    result = op(*args)
+    for node in islice(reversed(nodes), len(nodes) - before):
+        if node.target in (torch.ops.higher_order.with_effects, operator.getitem):
+            node.meta.pop("recompute", None)
+    return result
+
+
 def _plain(tensor: Tensor) -> Tensor:
     """A DTensor has no rule for our ops."""
     detached: Any = tensor.detach()
@@ -92,14 +109,14 @@ def _plain(tensor: Tensor) -> Tensor:
 @torch.fx.node.has_side_effect
 def tap_inputs(slot: Tensor, tensors: list[Tensor], measured: bool) -> None:
     follow()
-    _inputs_op(slot, [_plain(tensor) for tensor in tensors] if measured else [])
+    _once(_inputs_op, slot, [_plain(tensor) for tensor in tensors] if measured else [])
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 @torch.fx.node.has_side_effect
 def tap_outputs(slot: Tensor, tensors: list[Tensor]) -> None:
     follow()
-    ticket = _outputs_op(slot, [_plain(tensor) for tensor in tensors])
+    ticket = _once(_outputs_op, slot, [_plain(tensor) for tensor in tensors])
 
     def tap_gradient(index: int, gradient: Tensor) -> None:
         _gradient_op(ticket, index, _plain(gradient))
@@ -117,10 +134,10 @@ def never_compile_alone(*functions: Callable[..., Any]) -> None:
 
 def before_compiling(callback: Callable[..., None]) -> None:
     """Call back whenever dynamo starts on a frame, until `torch.compiler.reset()`."""
-    if callback not in torch._dynamo.callback_handler.start_callbacks:
-        torch._dynamo.callback_handler.register_start_callback(callback)
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
 
 
 def stop_calling(callback: Callable[..., None]) -> None:
-    if callback in torch._dynamo.callback_handler.start_callbacks:
-        torch._dynamo.callback_handler.remove_start_callback(callback)
+    if callback in callback_handler.start_callbacks:
+        callback_handler.remove_start_callback(callback)

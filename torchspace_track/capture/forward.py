@@ -47,6 +47,7 @@ class Forward:
         self.outputs = Outputs(notes, lambda trip, keys, gradient: on_gradient(trip, keys, False, gradient))
         self._notes, self.structure, self.suspects = notes, structure, suspects
         self._on_gradient, self._every_pass = on_gradient, every_pass
+        self._guard = notes.guard("capture")
         self._pass: Pass | None = None
         self._sinks: deque[list[GradientSink]] = deque(maxlen=MAX_COMPILED_PASSES)
 
@@ -86,7 +87,7 @@ class Forward:
             self._sinks.append([])
         current.training[site.name] = module.training
         trip = self.stack.trip = Trip(site, module.training, internals.next_node_number(), current.meter)
-        with Unseen():
+        with self._guard, Unseen():
             inputs = tensors.tensors_in((args, kwargs) if kwargs else args)
             gauges = (gauge(tensor) for tensor in inputs[:MAX_TENSORS] if site.root or tensor.grad_fn is None)
             trip.inputs = [found for found in gauges if found][:MAX_GAUGED_INPUTS]
@@ -139,7 +140,8 @@ class Forward:
             if trip.meter is not None:
                 trip.calls.append(call)
                 if site.selected:
-                    self.outputs.measure(current, trip, call, found, tapped)
+                    with self._guard:
+                        self.outputs.measure(current, trip, call, found, tapped)
             if not calls:
                 self._end_trip(current, trip, found, learns and not tapped)
         if calls and trip.stopwatch:

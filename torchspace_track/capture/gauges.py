@@ -20,7 +20,7 @@ OUTPUT_SAMPLE = 1 << 15
 
 class Gauge(NamedTuple):
     norm: Number
-    count: int
+    numel: int
 
 
 class Norms(NamedTuple):
@@ -51,12 +51,12 @@ def gauge(tensor: Tensor, *, estimate: bool = False) -> Gauge | None:
 
 
 def norm(values: Tensor) -> Tensor:
-    if values.numel() <= ONE_GO or not values.is_cpu:
-        small = values.element_size() < 4
-        return vector_norm(
-            values.float() if values.element_size() == 1 else values, dtype=torch.float32 if small else None
-        )  # type: ignore[no-any-return]
-    return vector_norm(torch.stack([norm(chunk) for chunk in moments.flat_chunks(values, ONE_GO)]))  # type: ignore[no-any-return]
+    if values.numel() > ONE_GO and values.is_cpu:
+        values = torch.stack([norm(chunk) for chunk in moments.flat_chunks(values, ONE_GO)])
+    elif values.element_size() == 1:
+        values = values.float()
+    result: Tensor = vector_norm(values, dtype=torch.float32 if values.element_size() < 4 else None)
+    return result
 
 
 def gradient_norms(named: Sequence[tuple[str, Tensor]], *, scaled: bool) -> list[Norms]:

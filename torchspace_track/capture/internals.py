@@ -130,7 +130,7 @@ def node_number(node: Node) -> int:
 
 
 def running_node() -> Node | None:
-    return torch._C._current_autograd_node()  # type: ignore[no-any-return]
+    return torch._C._current_autograd_node()
 
 
 def saved(node: Node) -> Iterator[tuple[str, Any]]:

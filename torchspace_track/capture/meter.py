@@ -126,7 +126,7 @@ class Meter:
 
 def _shaped_results(stack: Tensor, extras: Extras) -> dict[str, Tensor]:
     """The results that need the axes of the stacked tensors."""
-    results = {}
+    results: dict[str, Tensor] = {}
     if stack.element_size() == 1:  # 8-bit floats have no reductions
         return results
     if extras.unit_axis is not None and stack.shape[extras.unit_axis + 1] <= MAX_UNITS:

@@ -42,7 +42,7 @@ def stop_listening(listener: Listener) -> None:
         _undo.pop()()
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     positional = len(args) > 1 and callable(args[1])  # args[0] is the optimizer
     closure = given = args[1] if positional else kwargs.get("closure")
@@ -53,7 +53,7 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
     return ((args[0], closure, *args[2:]), kwargs) if positional else (args, {**kwargs, "closure": closure})
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     for listener in _listeners:
         listener.optimizer_ended(optimizer)

@@ -48,9 +48,7 @@ class ParameterRows:
     rows: dict[Key, Row] = field(default_factory=dict)
     scaled: set[Key] = field(default_factory=set)  # gradients that still carry the loss scale
     snapshots: list[Snapshot] = field(default_factory=list)
-    updates: list[tuple[list[Row], Number]] = field(
-        default_factory=list
-    )  # with whether a scaler skipped them
+    updates: list[tuple[list[Row], Number]] = field(default_factory=list)  # and whether they were skipped
 
 
 def parameters_of(

@@ -185,4 +185,4 @@ def is_training_pass(tapped: bool) -> bool:
 
 def is_tracing() -> bool:
     """Whether an exporter is running the model, on stand-ins for tensors."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]

@@ -49,7 +49,9 @@ class Results:
         self._in_flight: InFlight | None = None
         self._keys: tuple[Key, ...] = ()
         if ranks is not None:
-            ranks.on_merged = lambda step, rows: self._hand_on(step, rows and sample_of(step.step, rows))
+            ranks.on_merged = lambda step, rows: self._hand_on(
+                step, sample_of(step.step, rows) if rows else None
+            )
 
     def alarms(self, step: OpenStep) -> bool:
         """Whether to measure an unsampled step's parameters after all. Only the host can tell in time."""
@@ -141,7 +143,7 @@ class Results:
                 finished,
                 Wish(anomalous, self._asked, self._schedule.affordable),
                 norms=norms_by_piece(norms, pieces),
-                counts=[sum([gauge.count for gauge in gauges]) for gauges in steps.end_gauges(step)],
+                counts=[sum([gauge.numel for gauge in gauges]) for gauges in steps.end_gauges(step)],
                 spoiled=not math.isfinite(sum(map(read, step.unreduced))),
                 rows=rows,
                 whole_sample=step.sampled,

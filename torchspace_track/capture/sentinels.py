@@ -38,7 +38,7 @@ class Sentinels:
             handle.remove()
         self._handles, self._sums = [], []
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _see(self, gradient: Tensor | None) -> None:
         if gradient is not None and len(self._sums) < MAX_SUMS:
             with self._guard, Unseen():

@@ -88,5 +88,6 @@ def sample_of(step: int, rows: Pooled) -> Sample:
         found[name] = found[name].round()
     for name, default in FACTS.items():
         found[name] = np.array([facts.get(name, default) for facts in rows.facts])
-    typed = {name: found[name].astype(object if kind is bytes else kind) for name, kind in COLUMNS.items()}
-    return Sample(step, rows.keys, typed)
+    for name, kind in COLUMNS.items():
+        found[name] = found[name].astype(object if kind is bytes else kind)
+    return Sample(step, rows.keys, found)

@@ -63,14 +63,14 @@ class Site:
             torch.is_grad_enabled() and not torch.compiler.is_exporting() and (self.root or self._switch.on)
         )
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> None:
         if module is self.module():  # DataParallel's replicas share the original's hooks
             self._listener.enter(self, args, kwargs, False)
         if isinstance(module, nn.TransformerEncoderLayer) and _only_infers(module, args, kwargs):
             hook_tables.lift_for_one_call(module)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after(self, module: nn.Module, output: Any) -> None:
         if module is self.module():
             self._listener.leave(self, output, False)

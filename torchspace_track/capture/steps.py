@@ -109,9 +109,8 @@ def end_gauges(step: OpenStep) -> tuple[list[Gauge], list[Gauge], list[Gauge]]:
 def _rms(known: list[Gauge], read: Read) -> float | None:
     if not known:
         return None
-    return math.hypot(*[read(gauge.norm) for gauge in known]) / math.sqrt(
-        sum([gauge.count for gauge in known])
-    )
+    numel = sum([gauge.numel for gauge in known])
+    return math.hypot(*[read(gauge.norm) for gauge in known]) / math.sqrt(numel)
 
 
 class Recent:

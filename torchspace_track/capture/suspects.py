@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from ..recording.samples import Origin, Sample
+from ..recording.samples import Key, Origin, Sample
 from . import internals, origin, tensors
 from .gauges import Gauge
 from .parameters import Parameter
@@ -98,11 +98,12 @@ class Suspects:
             if any(map(flawed, trip.inputs[:1])) or any(math.isnan(read(each.norm)) for each in trip.inputs):
                 return Origin("input", trip.site.name)
             if flawed(trip.output):
-                if trip.origin:
-                    return trip.origin
+                name = origin.first_flawed(sample, "activation") if sample else None
+                frozen = sample and name is not None and Key(name, "gradient") not in sample.keys
+                if trip.origin and not (frozen and trip.origin.phase == "forward" and step.backwards):
+                    return trip.origin  # the autograd graph knows the op, but nothing of frozen layers
                 if self._previous and self._searches >= MAX_SEARCHES_IN_A_ROW:
                     return self._previous
-                name = origin.first_flawed(sample, "activation") if sample else None
                 return Origin("forward", trip.site.name if name is None else name)
         if step.trips and any(flawed(t.output_gradient) for t in step.trips if t.site is step.trips[-1].site):
             return Origin("loss")

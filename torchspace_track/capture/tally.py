@@ -1,4 +1,4 @@
-"""Statistics of parts of tensors on the host, in a form that merges exactly: over pieces, passes and ranks."""
+"""Statistics of parts of tensors, on the host, that merge exactly: over pieces, passes and ranks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields

@@ -96,23 +96,23 @@ class Timeline:
 
     def end_step(self) -> None:
         step = self.step
-        try:
-            step.trips.sort(key=lambda trip: trip.first_node)
+        step.trips.sort(key=lambda trip: trip.first_node)
+        # Guarded one by one: whatever fails, the step is counted and the next one begins.
+        with self.turn:
             if step.parameters is not None:
                 self._complete(step.parameters)
             if step.sampled and step.optimizers and not self._sight_checked:
                 self._check_sight()
+        with self.turn:
             self.forward.step_ended(step)
             self.results.add(step)
-            before = self._mark
-            now = self._mark = time.perf_counter(), self.turn.elapsed()
-            seconds, cost = now[0] - before[0], now[1] - before[1]
-            self.schedule.ended(step.number, step.optimizers, step.sampled, seconds, cost)
-        finally:
-            self.last = OpenStep(
-                step.number, False, backwards=step.backwards, optimizers=step.optimizers, stepped=step.stepped
-            )
-            self.begin_step(step.number + 1)
+        before = self._mark
+        now = self._mark = time.perf_counter(), self.turn.elapsed()
+        self.schedule.ended(
+            step.number, step.optimizers, step.sampled, now[0] - before[0], now[1] - before[1]
+        )
+        self.last = OpenStep(step.number, False, optimizers=step.optimizers, stepped=step.stepped)
+        self.begin_step(step.number + 1)
 
     def begin_step(self, number: int) -> None:
         sampled = self.schedule.samples(number, curious=self.results.curious)

@@ -16,8 +16,9 @@ _BOUNDS = {nn.Tanh: (-1.0, 1.0), nn.Softsign: (-1.0, 1.0), nn.Sigmoid: (0.0, 1.0
 
 
 def extras_for(module: nn.Module, output: Tensor, axes: dict[int, int]) -> Extras:
-    """`axes` remembers the unit axis by number of dimensions: an activation keeps that of the layer before."""
-    axis, bounds = _traits(type(module))
+    """`axes` holds the unit axis by number of dimensions: an activation keeps that of the layer before."""
+    kind: type = type(module)
+    axis, bounds = _traits(kind)
     if type(module) is nn.Hardtanh:
         bounds = module.min_val, module.max_val
     ndim = output.ndim

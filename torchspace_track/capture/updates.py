@@ -121,11 +121,10 @@ class Updates:
         with timeline.turn, Unseen():
             if id(optimizer) in timeline.step.optimizers:
                 timeline.end_step()
-            step, last, gradients = timeline.step, timeline.last, gradients_of(held)
+            step, gradients = timeline.step, gradients_of(held)
             if not step.optimizers:
-                late = id(optimizer) not in last.optimizers and last.stepped.issuperset(dict(gradients))
-                if not step.trips and (late or not gradients):
-                    return  # it belongs to the step that has ended, or has nothing to update
+                if not step.trips and (not gradients or self._is_late(optimizer, gradients)):
+                    return
                 step.fingerprint = step.parameters = None  # what was kept in case of an update by hand
             timeline.end_pass()
             self._updating = held
@@ -148,6 +147,12 @@ class Updates:
                 self._measure(step.parameters, optimizer, held, scaled)
                 weights.snapshot(step.parameters, [] if skipped else held)
 
+    def _is_late(self, optimizer: Optimizer, gradients: list[tuple[str, Tensor]]) -> bool:
+        """Whether it belongs with the optimizers whose step has just ended, and shares their parameters."""
+        last, alive = self._timeline.last, self._timeline.optimizers
+        companions = id(optimizer) not in last.optimizers and all(key in alive for key in last.optimizers)
+        return companions and last.stepped.issuperset(dict(gradients))
+
     def _measure(
         self, rows: ParameterRows, optimizer: Optimizer, held: list[Parameter], scaled: bool
     ) -> None:
@@ -155,9 +160,8 @@ class Updates:
         for parameter in held:
             parameter.optimizer = id(optimizer)
         weights.measure(rows, held, timeline.notes, scaled=scaled)
-        if (
-            len(timeline.step.optimizers) == 1
-        ):  # now, as zero_grad may come before the step is known to be over
+        # The others' too, as zero_grad may come before the step is known to be over.
+        if len(timeline.step.optimizers) == 1:
             alive = set(timeline.optimizers)
             unheld = [each for each in timeline.parameters.values() if each.optimizer not in alive]
             weights.measure(rows, unheld, timeline.notes, scaled=True)

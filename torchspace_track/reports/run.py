@@ -127,7 +127,7 @@ def _evidence(finding: Finding) -> list[str]:
 
 
 def _suspect_row(suspect: Suspect) -> tuple[str, ...]:
-    measure, values = MEASURES[suspect.measure], suspect.values.to_numpy(np.float64)
+    measure, values = MEASURES[suspect.measure], np.asarray(suspect.values, np.float64)
     curve, last = sparkline(values, measure.is_share), number(values[-1], measure.is_share)
     return layer_name(suspect.name), suspect.reason, measure.label, curve, last
 
