@@ -41,6 +41,8 @@ def _one_line_errors() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, click.ClickException):
             message = error.format_message()
+        elif isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
         elif isinstance(error, ValueError | OSError | ImportError):
             message = str(error)
         elif strict():
@@ -101,9 +103,8 @@ def report(source: str, name: str | None, style: str | None) -> None:
     if style == "json":
         _print_json(run.data(subjects.one(source, name, subjects.GLANCE)))
     else:
-        _print(
-            [it for each in subjects.every(source, name, subjects.GLANCE) for it in run.report(each)], style
-        )
+        models = subjects.every(source, name, subjects.GLANCE)
+        _print([block for model in models for block in run.report(model)], style)
 
 
 @main.command()
@@ -119,7 +120,8 @@ def report(source: str, name: str | None, style: str | None) -> None:
 def check(source: str, name: str | None, fail_on: Severity) -> None:
     """Gate a CI job on a run's health.
 
-    Exits with 0 if every model in SOURCE passes, 1 if a finding fails it, and 2 if it cannot be read.
+    Exits with 0 if every model in SOURCE passes, 1 if a finding fails it, and 2 if it cannot be read
+    or has no step.
     """
     from .reports import run, subjects
 
@@ -127,6 +129,8 @@ def check(source: str, name: str | None, fail_on: Severity) -> None:
     for subject in subjects.every(source, name, subjects.GLANCE):
         if not subject.intact:
             raise Failure(f"the findings of {subject.label} cannot be read: its summary is damaged or absent")
+        if not subject.steps:  # a job that never trained must not pass
+            raise Failure(f"{subject.label} has no recorded step")
         offenders = [it for it in subject.recording.findings if HEALTH[it.severity] >= HEALTH[fail_on]]
         blocks += run.check(subject, offenders)
         failed |= bool(offenders)
@@ -192,6 +196,8 @@ def export(
         file.write_text(_page(source, name), encoding="utf-8")
     else:
         recording = load(source, name=name, steps=steps, names=names or None, kinds=kinds or None)
+        if recording.stats.empty and (steps or names or kinds):
+            raise Failure(f"no row of {source} matches the selection")
         if suffix == ".html":
             recording.export_html(file)
         elif suffix == ".csv":
@@ -264,7 +270,3 @@ def _print_json(data: dict[str, Any]) -> None:
 
 def _announce(file: Path) -> None:
     click.echo(f"Wrote {click.format_filename(file)}", err=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -41,9 +41,8 @@ def explain(database: str, port: int, route: str, console: Console) -> None:
 
 def serve(database: str, port: int, route: str, console: Console) -> None:
     command = [sys.executable, "-m", "mlflow", *_arguments(database, port)]
-    environment = os.environ | {
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"
-    }  # saves starting more processes
+    # Its job runner would start several more processes.
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryFile("w+") as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)

@@ -1,1 +1,1 @@
-"""Recordings and comparisons as text: `content` says it, `terminal` and `markdown` set it."""
+"""Recordings and comparisons as text: `run` and `pair` say it, `terminal` and `markdown` set it."""
