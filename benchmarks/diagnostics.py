@@ -5,10 +5,15 @@ import logging
 import click
 import torch
 
-from tests.cases import held_out, more_healthy, runs
+from tests.cases import held_out, more_healthy, pretrained, runs
 from tests.cases.scoring import Mark, mark, record
 
-SUITES = {"basic": runs.SUITE, "further": more_healthy.SUITE, "held-out": held_out.SUITE}
+SUITES = {
+    "basic": runs.SUITE,
+    "further": more_healthy.SUITE,
+    "held-out": held_out.SUITE,
+    "well-known": pretrained.SUITE,
+}
 COLUMNS = "Set", "Sampling", "Right kind", "Right layer", "Ranked first", "One alert", "Healthy runs warned"
 
 

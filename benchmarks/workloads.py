@@ -12,6 +12,7 @@ class Workload:
     model: nn.Module
     inputs: torch.Tensor
     loss: Callable[[], torch.Tensor]
+    watcher: object = None  # some stop watching when they are dropped
 
 
 def classifier(model, inputs, device):

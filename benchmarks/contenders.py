@@ -1,0 +1,89 @@
+"""The ways to watch a workload. Each attaches itself, and returns what to do after every step."""
+
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import torch
+
+
+def plain(workload, optimizer):
+    return lambda: None
+
+
+def floor(workload, optimizer):
+    """The least that a watcher could do: one sum of each output, its gradient and each weight's gradient."""
+    sums = []
+
+    def on_output(module, args, output):
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            sums.append(output.detach().sum())
+            output.register_hook(lambda gradient: sums.append(gradient.sum()))
+
+    def after_step():
+        sums.extend(weight.grad.sum() for weight in workload.model.parameters())
+        torch.stack(sums).tolist()
+        sums.clear()
+
+    for module in workload.model.modules():
+        if not any(module.children()):
+            module.register_forward_hook(on_output)
+    return after_step
+
+
+def ours(workload, optimizer, every):
+    """With MLflow on SQLite in this process, so that the server's work is charged to us too."""
+    import mlflow
+
+    import torchspace_track
+
+    mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').absolute()}")
+    workload.watcher = torchspace_track.watch(workload.model, mlflow.start_run(), every=every)
+    return lambda: None
+
+
+def wandb_watch(workload, optimizer):
+    """Offline. The work of its service process is not charged."""
+    import wandb
+
+    run = wandb.init()
+    run.watch(workload.model, log="all", log_freq=1)
+    return lambda: run.log({})
+
+
+def torchspace(workload, optimizer):
+    import torchspace
+
+    workload.watcher = torchspace.trace(workload.model, workload.inputs, device=workload.inputs.device.type)
+    workload.model.train()
+    return workload.watcher.runtime.collect_param_grads  # what its capture_backward() adds to backward()
+
+
+def torchlens(workload, optimizer):
+    from torchlens import trackers
+
+    leaves = [name for name, module in workload.model.named_modules() if not any(module.children())]
+    steps, current = count(1), [0]
+    workload.watcher = trackers.watch(
+        workload.model,
+        to=trackers.JSONLSink("torchlens.jsonl"),
+        signals=("parameters", "gradients", "updates", "activations"),  # it has no gradients of outputs
+        select=leaves,
+        optimizer=optimizer,
+        step=lambda: current[0],
+        every=1,
+        example_input=workload.inputs,
+    )
+    return lambda: current.__setitem__(0, next(steps))
+
+
+AT_DEFAULT = {"plain": plain, "plain again": plain, "ours, default": partial(ours, every="auto")}
+AT_EVERY_STEP = {
+    "plain": plain,
+    "plain again": plain,
+    "floor": floor,
+    "ours, every=1": partial(ours, every=1),
+    'wandb.watch(log="all")': wandb_watch,
+    "torchspace": torchspace,
+    "torchlens": torchlens,
+}
