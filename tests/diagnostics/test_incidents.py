@@ -96,7 +96,7 @@ def test_any_mix_of_symptoms_gives_a_ranked_forest_of_roots(seed):
 
 @pytest.mark.parametrize("signal", ["input_rms", "output_rms", "output_grad_rms", "grad_norm"])
 def test_a_spike_is_caught_at_its_step_without_a_sample(signal):
-    (spike,) = observe(Monitor(None, None), range(60), {41: {signal: 100.0}})
+    (spike,) = observe(Monitor(None, None), range(60), {41: {"grad_norm": 10.0, signal: 100.0}})
     assert (spike.kind, spike.severity, spike.step) == ("spike", "warning", 41)
     assert (spike.evidence["signal"], spike.evidence["ratio"]) == (signal, 100)
 

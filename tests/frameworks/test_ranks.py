@@ -219,7 +219,11 @@ def test_all_ranks_resume_where_rank_0_does(outcome):
 def test_trouble_on_one_rank_leaves_the_other_going_alone(outcome, what, who):
     recording = outcome(f"trouble-{what}-{who}")[1 - who]
     assert recording.steps.step.tolist() == list(range(8))
-    assert recording.stats.query("kind == 'input'").numel.tolist() == [55] * 3 + [(35, 20)[who]] * 5
+    # The reports of step 2 may still be on their way when the connection is cut.
+    both, own = 55, (35, 20)[who]
+    assert recording.stats.query("kind == 'input'").numel.tolist() in (
+        [both] * merged + [own] * (8 - merged) for merged in (2, 3)
+    )
     assert [f"rank {1 - who}'s alone" in note.reason for note in recording.notes] == [True]
 
 
