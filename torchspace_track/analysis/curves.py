@@ -14,7 +14,7 @@ class Measure:
     label: str
     kinds: tuple[str, ...]  # the rows of `stats` that it is made from
     column: str
-    phase: Literal["forward", "backward", "update"]
+    phase: Literal["forward", "backward", "clipped", "update"]
 
     @property
     def is_share(self) -> bool:
@@ -34,10 +34,12 @@ MEASURES = {
     "spread": Measure("batch spread", ("activation",), "spread", "forward"),
     "nonfinite_gradient": Measure("NaN in gradient", ("gradient", "weight_grad"), "nonfinite", "backward"),
     "gradient": Measure("gradient RMS", ("gradient",), "rms", "backward"),
-    "weight_grad": Measure("weight gradient RMS", ("weight_grad",), "rms", "backward"),
-    "reused": Measure("stale gradients", ("weight_grad",), "reused", "backward"),
+    "weight_grad": Measure("weight gradient RMS", ("weight_grad",), "rms", "clipped"),
+    "reused": Measure("stale gradients", ("weight_grad",), "reused", "clipped"),
     "update": Measure("update RMS", ("update",), "rms", "update"),
 }
+# Rank and direction. Clipping passes one layer's excess on to all weight gradients, so those come late.
+_PHASES = {"forward": (0, 1), "backward": (1, -1), "clipped": (2, -1), "update": (3, 1)}
 _OF_PARAMETERS = ("weight", "weight_grad", "update")
 _LARGEST = 1e140  # its square, times any number of elements, is still a float
 
@@ -46,14 +48,14 @@ def curves(recording: Recording) -> pd.DataFrame:
     """A row for each sampled step, and a column for each (layer, measure), in the order of a step's events.
 
     A layer's calls are pooled, and so are its parameters. NaN is absent. Steps that a gradient scaler
-    skipped are left out, since overflow is their purpose.
+    skipped are left out, since overflow is their purpose, unless there are no others.
     """
     rows = _rows(recording)
     tables = {name: _pooled(rows, measure) for name, measure in MEASURES.items()}
     order = layer_order(rows)
     events = []
     for position, (name, measure) in enumerate(MEASURES.items()):
-        direction = {"forward": (0, 1), "backward": (1, -1), "update": (2, 1)}[measure.phase]
+        direction = _PHASES[measure.phase]
         for layer in tables[name]:
             rank = -1 if measure.kinds == ("input",) else order.get(str(layer), len(order))
             events.append((direction[0], direction[1] * rank, position, layer, name))
@@ -72,7 +74,8 @@ def layer_order(stats: pd.DataFrame) -> dict[str, int]:
 def _rows(recording: Recording) -> pd.DataFrame:
     stats, steps = recording.stats, recording.steps
     main = (stats["output"] == 0) | (stats["kind"] == "input")
-    rows = stats[main & (stats["numel"] > 0) & ~stats["step"].isin(steps["step"][steps["skipped"]])]
+    taken = ~stats["step"].isin(steps["step"][steps["skipped"]])
+    rows = stats[main & (stats["numel"] > 0) & (taken | (not taken.any()))]
     owners = {name: name.rpartition(".")[0] for name in rows["name"].unique()}
     return rows.assign(
         layer=np.where(rows["kind"].isin(_OF_PARAMETERS), rows["name"].map(owners), rows["name"]),

@@ -12,7 +12,9 @@ from .curves import curves
 ROUNDING = 1e-4  # relative: closer than this, two runs have computed the same thing
 ABRUPT = 0.01  # rounding errors take many steps to grow to this
 RATE_FACTOR = 1.1  # between learning rates that count as different
+STEP_MEASURES = {"learning_rate": "learning rate", "output_rms": "output RMS", "grad_norm": "gradient norm"}
 LAYER_COLUMNS = ["name", "measure", "since", "step", "a", "b", "excess"]
+_CHECKS = ["input_rms", "output_rms", "grad_norm"]  # every step has these
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Difference:
 
     step: int
     name: str
-    measure: str  # a key of MEASURES, "learning_rate", or the kind of a finding
+    measure: str  # a key of MEASURES or of STEP_MEASURES, or the kind of a finding
     a: float = np.nan
     b: float = np.nan
 
@@ -61,8 +63,11 @@ def first_parting(a: Recording, b: Recording, aligned: Aligned) -> Difference | 
     """None if they never differ by more than seeds do."""
     found = _first(aligned, aligned.excess > 1), _rate_parting(a, b)
     parting = min(filter(None, found), key=lambda it: it.step, default=None)
-    exact = parting and _end_of_identity(a, b, aligned)
-    return exact if parting and exact and exact.step < parting.step else parting
+    jump = _jump(a, b)
+    if jump and parting and parting.step <= jump.step + noise.SLACK:
+        jump = None  # the sample that it called for names the layer
+    exact = (_end_of_identity(a, b, aligned) or jump) if parting or jump else None
+    return min(filter(None, (parting, exact)), key=lambda it: it.step, default=None)
 
 
 def differing_layers(aligned: Aligned) -> pd.DataFrame:
@@ -123,9 +128,26 @@ def _rate_parting(a: Recording, b: Recording) -> Difference | None:
     return Difference(int(apart[0]), "", "learning_rate", x[apart[0]], y[apart[0]]) if len(apart) else None
 
 
+def _jump(a: Recording, b: Recording) -> Difference | None:
+    """Runs that agree to the last bit have no noise. If one input then gives two results, something changed.
+
+    This needs no sample, so it also finds what happened between samples.
+    """
+    x, y = _paired_steps(a, b, _CHECKS)
+    gaps = _relative(x, y)
+    differing = np.flatnonzero((gaps > 0).any(axis=1))
+    if not len(differing) or differing[0] < noise.LASTING:
+        return None
+    step = gaps.index[differing[0]]
+    abrupt = [str(it) for it in gaps.columns[gaps.loc[step] > ABRUPT]]
+    if not abrupt or gaps["input_rms"][step] > 0:  # another batch is what a seed does
+        return None
+    return Difference(int(step), "", abrupt[0], x[abrupt[0]][step], y[abrupt[0]][step])
+
+
 def _step_gaps(a: Recording, b: Recording) -> "pd.Series[float]":
     """The largest relative difference among the checks that every step gets."""
-    x, y = _paired_steps(a, b, ["input_rms", "output_rms", "grad_norm"])
+    x, y = _paired_steps(a, b, _CHECKS)
     return _relative(x, y).max(axis=1).fillna(np.inf)
 
 

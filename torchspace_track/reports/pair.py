@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..analysis.curves import MEASURES
-from ..analysis.parting import Difference
+from ..analysis.parting import STEP_MEASURES, Difference
 from ..recording.findings import verdict
+from ..recording.result import Recording
 from .blocks import Block, Heading, Item, Table, Title, number
 from .run import MAX_ITEMS, MAX_LAYERS, finding_items, layer_name, plain, section
 
@@ -17,11 +18,14 @@ if TYPE_CHECKING:
 def report(comparison: Comparison, labels: tuple[str, str] = ("", "")) -> list[Block]:
     steps, same_until = comparison.steps, comparison.identical_until
     facts = [f"steps {steps[0]}-{steps[-1]} compared"] if steps else []
+    sampled = min(run.stats["step"].max() for run in (comparison.a, comparison.b))
+    if steps and sampled < steps[-1] - len(steps) // 10:
+        facts.append(f"layers sampled only up to step {sampled}")
     facts += [] if same_until is None else [f"identical up to step {same_until}"]
     runs = zip("AB", labels, (comparison.a, comparison.b), strict=True)
     return [
         Title(headline(comparison), "good" if comparison.alike else "warning", " · ".join(facts)),
-        *(Item(f"{f'{side} {label}'.strip()}: {verdict(run.findings)}") for side, label, run in runs),
+        *(Item(f"{f'{side} {label}'.strip()}: {_verdict(run)}") for side, label, run in runs),
         *_layers(comparison),
         *section("Findings only in A", finding_items(comparison.only_a)),
         *section("Findings only in B", finding_items(comparison.only_b)),
@@ -54,11 +58,15 @@ def headline(comparison: Comparison) -> str:
     return "The runs are alike: every difference is within seed noise"
 
 
+def _verdict(run: Recording) -> str:
+    return verdict(run.findings) if len(run.steps) or len(run.stats) else "No step was recorded"
+
+
 def _difference(it: Difference) -> str:
     measure = MEASURES.get(it.measure)
-    if measure is None and it.measure != "learning_rate":
+    if measure is None and it.measure not in STEP_MEASURES:
         return f"only one has {it.measure}"
-    label, is_share = (measure.label, measure.is_share) if measure else ("learning rate", False)
+    label, is_share = (measure.label, measure.is_share) if measure else (STEP_MEASURES[it.measure], False)
     return f"{label} is {number(it.a, is_share)} in A, {number(it.b, is_share)} in B"
 
 
