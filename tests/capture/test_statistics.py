@@ -60,6 +60,10 @@ AWKWARD = {
     "expanded": lambda: torch.randn(1, 700).expand(900, 700),
     "sparse": lambda: torch.randn(30, 30).relu().to_sparse(),
     "complex": lambda: torch.randn(300, dtype=torch.cfloat),
+    "a negated view": lambda: (torch.randn(40_000, dtype=torch.cfloat) + 1j).conj().imag,
+    "autograd's zeros": lambda: torch.autograd.grad(
+        (x := torch.randn(40_000, requires_grad=True)).sgn(), x, x
+    )[0],
     "float8": lambda: torch.randn(40_000).to(torch.float8_e4m3fn),
     "small float8": lambda: torch.randn(40).to(torch.float8_e5m2),
     "integers": lambda: torch.randint(50_000, (64, 64)),
@@ -102,3 +106,9 @@ def test_spread_and_saturation(width):
     spread = (values.var(0, correction=0).mean() / values.square().mean()).sqrt()
     assert row["spread"] == pytest.approx(spread.item(), rel=1e-3)
     assert row["saturated_frac"] == pytest.approx((values.abs() > 0.98).double().mean().item(), abs=1e-5)
+
+
+def test_a_measured_tensor_can_still_be_resized():
+    values = torch.randn(4, 10_000)
+    measure(values, extras=Extras(0, True))
+    assert values.untyped_storage().resizable()

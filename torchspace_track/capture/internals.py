@@ -45,6 +45,11 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_virtual_zero(tensor: Tensor) -> bool:
+    """Whether it is autograd's stand-in for a gradient of zeros, which has no memory."""
+    return tensor._is_zerotensor()
+
+
 def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors)
 

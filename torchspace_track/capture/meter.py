@@ -8,15 +8,17 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import moments
+from . import host, moments, tensors
 from .tensors import implied_zeros, is_shard, stored_values
 
 SMALL = 32_768  # elements
 CPU_PIECE = 262_144
 DEVICE_PIECE = 8_388_608  # fewer, larger kernels; float32 still counts exactly up to 2**24
+MAX_WAITING = 524_288
 HIST_SAMPLE = 512
 MAX_UNITS = 32_768
 
@@ -30,6 +32,7 @@ class Extras(NamedTuple):
 
 
 PLAIN = Extras()
+Result = Tensor | host.Array  # a tensor is still on its device
 
 
 @dataclass(slots=True)
@@ -47,7 +50,7 @@ class Block:
 
     pieces: list[int]
     width: int
-    results: dict[str, Tensor]
+    results: dict[str, Result]
 
 
 @dataclass
@@ -73,13 +76,13 @@ class Meter:
             self._waiting[values.shape, values.dtype, values.device, extras].append((first, values))
             self.piece_count += 1
             self._waiting_size += size
-            if self._waiting_size > CPU_PIECE:
+            if self._waiting_size > MAX_WAITING:
                 self.flush()
         if zeros := implied_zeros(tensor, values):
             self._add_zeros(zeros)
         return Reading(range(first, self.piece_count), integer, is_shard(tensor))
 
-    def add_rows(self, rows: Tensor, **results: Tensor) -> range:
+    def add_rows(self, rows: Tensor, **results: Result) -> range:
         """Measure each row of a matrix as one piece, and keep further results with them."""
         pieces = range(self.piece_count, self.piece_count + len(rows))
         self.piece_count += len(rows)
@@ -97,40 +100,50 @@ class Meter:
             results.update(_shaped_results(stack, extras))
 
     def _add_large(self, values: Tensor, extras: Extras) -> None:
-        first = len(self.blocks)
-        for chunk in moments.flat_chunks(values, CPU_PIECE if values.is_cpu else DEVICE_PIECE):
-            share = max(32, HIST_SAMPLE * len(chunk) // values.numel())
-            self._reduce([self.piece_count], moments.working(chunk)[None], extras.bounds, share)
+        first, size, quick = len(self.blocks), values.numel(), None
+        if tensors.on_host(values) and not extras.bounds:
+            stride = moments.sample_stride(size, HIST_SAMPLE)
+            quick = host.of_chunks(moments.flat_chunks(values, CPU_PIECE), stride)
+        if quick:
+            self.blocks.append(Block([self.piece_count], size, {"moments": quick[0], "sample": quick[1]}))
             self.piece_count += 1
+        else:
+            for chunk in moments.flat_chunks(values, CPU_PIECE if values.is_cpu else DEVICE_PIECE):
+                share = max(32, HIST_SAMPLE * len(chunk) // size)
+                self._reduce([self.piece_count], moments.working(chunk)[None], extras.bounds, share)
+                self.piece_count += 1
         self.blocks[first].results.update(_shaped_results(values[None], extras))
 
     def _add_zeros(self, count: int) -> None:
         row = [float(count if name in ("finite", "zeros") else name == "scale") for name in moments.FIELDS]
-        table = torch.tensor([row], dtype=torch.float64, device="cpu")
+        table = np.array([row])
         self.blocks.append(Block([self.piece_count], count, {"moments": table, "sample": table[:, -1:]}))
         self.piece_count += 1
 
     def _reduce(
         self, pieces: list[int], rows: Tensor, bounds: tuple[float, float] | None, sample: int
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, Result]:
         width = rows.shape[1]
-        results = {
-            "moments": moments.moments(rows),
-            "sample": rows[:, :: moments.sample_stride(width, sample)].clone(),
-        }
+        stride = moments.sample_stride(width, sample)
+        results: dict[str, Result]
+        if tensors.on_host(rows):
+            array = np.from_dlpack(rows)
+            results = {"moments": host.of_rows(array), "sample": array[:, ::stride].copy()}
+        else:
+            results = {"moments": moments.moments(rows), "sample": rows[:, ::stride].clone()}
         if bounds:
             results["saturated"] = moments.saturated_count(rows, bounds)
         self.blocks.append(Block(pieces, width, results))
         return results
 
 
-def _shaped_results(stack: Tensor, extras: Extras) -> dict[str, Tensor]:
+def _shaped_results(stack: Tensor, extras: Extras) -> dict[str, Result]:
     """The results that need the axes of the stacked tensors."""
     results: dict[str, Tensor] = {}
-    if stack.element_size() == 1:  # 8-bit floats have no reductions
-        return results
+    if extras is PLAIN or stack.element_size() == 1:  # 8-bit floats have no reductions
+        return {}
     if extras.unit_axis is not None and stack.shape[extras.unit_axis + 1] <= MAX_UNITS:
         results["peaks"] = moments.working(moments.unit_peaks(stack, extras.unit_axis + 1))
     if extras.spread and stack.ndim > 1 and stack.shape[1] > 1:
         results["common"] = moments.batch_mean_norm(stack, 4 * CPU_PIECE if stack.is_cpu else DEVICE_PIECE)
-    return results
+    return {name: result.numpy() if tensors.on_host(result) else result for name, result in results.items()}

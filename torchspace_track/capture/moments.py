@@ -6,16 +6,9 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
-
-from . import tensors
 
 # A row's values are scale * (centre + deviation); `total` and `norm` are those of the deviations.
 FIELDS = ("finite", "nan", "zeros", "low", "high", "scale", "centre", "total", "norm")
-
-NORM_BLOCK = 1024  # one float32 norm over millions of values is percents wrong
-SAFE_RANGE = 1e-14, 1e14  # float32 squares neither vanish nor overflow
-MAX_MEAN_SHARE = 0.998  # of the RMS; beyond it the variance is lost to cancellation
 
 
 def working(values: Tensor) -> Tensor:
@@ -26,33 +19,6 @@ def working(values: Tensor) -> Tensor:
 
 
 def moments(rows: Tensor) -> Tensor:
-    """FIELDS for each row."""
-    if not tensors.on_host(rows):  # choosing a path means reading values
-        return careful_moments(rows)
-    width = rows.shape[1]
-    if width % NORM_BLOCK == 0:
-        norm = vector_norm(vector_norm(rows.view(len(rows), -1, NORM_BLOCK), dim=2), dim=1)
-    else:
-        norm = rows.square().sum(1).sqrt_()
-    # Comparing into floats is several times faster than summing booleans.
-    zeros = torch.eq(rows, 0, out=torch.empty_like(rows)).sum(1)
-    quick = torch.stack((zeros, rows.amin(1), rows.amax(1), rows.sum(1), norm), 1).tolist()
-    table, doubtful = [], []
-    for index, (zero_count, low, high, total, length) in enumerate(quick):
-        if low == high and math.isfinite(low):
-            table.append((width, 0, zero_count, low, high, 1, low, 0, 0))
-            continue
-        table.append((width, 0, zero_count, low, high, 1, 0, total, length))
-        in_range = SAFE_RANGE[0] < max(high, -low) < SAFE_RANGE[1]
-        if not (in_range and abs(total) < MAX_MEAN_SHARE * length * math.sqrt(width)):
-            doubtful.append(index)
-    result = torch.tensor(table, dtype=rows.dtype, device=rows.device)
-    if doubtful:
-        result[doubtful] = careful_moments(rows[doubtful])
-    return result
-
-
-def careful_moments(rows: Tensor) -> Tensor:
     """FIELDS for any values, without reading one on the host."""
     clean = rows.nan_to_num(0.0, 0.0, 0.0)
     finite = torch.eq(rows, clean, out=torch.empty_like(rows))
@@ -84,7 +50,8 @@ def flat_chunks(values: Tensor, most: int) -> Iterator[Tensor]:
     if not values.is_contiguous():
         values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
     if values.is_contiguous():
-        yield from values.view(-1).split(most)
+        flat = values.view(-1)
+        yield from (flat[start : start + most] for start in range(0, values.numel(), most))
     elif values.numel() <= most:
         yield values.contiguous().view(-1)
     else:
@@ -97,7 +64,7 @@ def unit_peaks(stack: Tensor, axis: int) -> Tensor:
     """The largest value of each unit, for tensors stacked along axis 0 that have their units on `axis`."""
     if axis > 1:  # leading axes first: reducing short trailing ones is slow
         stack = stack.amax(tuple(range(1, axis)))
-    return stack.amax(tuple(range(2, stack.ndim))) if stack.ndim > 2 else stack
+    return stack.amax(tuple(range(2, stack.ndim))) if stack.ndim > 2 else stack.clone()
 
 
 def batch_mean_norm(stack: Tensor, most: int) -> Tensor:

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..faults import Notes
 from ..recording.samples import Key
-from . import moments
+from . import host, moments, tensors
 from .gauges import Number
-from .meter import Meter, Reading
+from .meter import Meter, Reading, Result
 from .sheet import Row
 from .tensors import Unmeasurable, is_shard, local
 
@@ -96,7 +97,7 @@ def snapshot(sheet: ParameterRows, parameters: Iterable[Parameter]) -> None:
         if weights is not None:
             values = _subsample(weights, weights)
             slopes = None if gradient is None else _subsample(gradient, weights)
-            groups[len(values), values.dtype, values.device, slopes is None].append(
+            groups[values.numel(), values.dtype, values.device, slopes is None].append(
                 (parameter, values, slopes)
             )
     for group in groups.values():
@@ -115,24 +116,23 @@ def measure_updates(sheet: ParameterRows, skipped: Number = 0.0) -> None:
         change = (
             (after - taken.before).abs() if after.is_complex() else moments.working(after).sub_(taken.before)
         )
-        counts = {}
-        if taken.movable is not None:
-            movable = taken.movable.float()
-            stuck = torch.eq(change, 0, out=torch.empty_like(movable)).mul_(movable)
-            counts = {"movable": movable.sum(1), "stuck": stuck.sum(1)}
+        counts = {} if taken.movable is None else _stuck(change, taken.movable)
         pieces = sheet.meter.add_rows(moments.working(change), **counts)
         for parameter, whole, piece in zip(taken.parameters, weights, pieces, strict=True):
             estimated = whole.numel() > EXACT_UPDATE
             reading = Reading(range(piece, piece + 1), shard=is_shard(parameter.tensor))
-            rows.append(
-                Row(
-                    Key(parameter.name, "update"),
-                    reading,
-                    {"estimated": estimated},
-                    whole=estimated * whole.numel(),
-                )
-            )
+            key, facts = Key(parameter.name, "update"), {"estimated": estimated}
+            rows.append(Row(key, reading, facts, whole=estimated * whole.numel()))
     sheet.updates.append((rows, skipped))
+
+
+def _stuck(change: Tensor, movable: Tensor) -> dict[str, Result]:
+    """For each row, how many elements had a gradient, and how many of those did not move."""
+    if not tensors.on_host(change):
+        return {"movable": movable.sum(1).float(), "stuck": (movable & (change == 0)).sum(1).float()}
+    mask = movable.numpy()
+    stuck = (moments.working(change).numpy() == 0) & mask
+    return {"movable": np.array(host.count_true(mask)), "stuck": np.array(host.count_true(stuck))}
 
 
 def fingerprint(parameters: Iterable[Parameter]) -> Fingerprint:
@@ -168,4 +168,5 @@ def _flat(values: Tensor, like: Tensor) -> Tensor:
 
 def _subsample(values: Tensor, like: Tensor) -> Tensor:
     flat = _flat(values, like)
-    return flat if len(flat) <= EXACT_UPDATE else flat[:: moments.sample_stride(len(flat), UPDATE_SAMPLE)]
+    size = flat.numel()
+    return flat if size <= EXACT_UPDATE else flat[:: moments.sample_stride(size, UPDATE_SAMPLE)]

@@ -40,7 +40,7 @@ class Tally:
     peaks: NDArray[np.object_]  # per part: whether each unit had a positive value, or None
 
     def take(self, indices: Indices) -> "Tally":
-        return Tally(*(getattr(self, field.name)[indices] for field in fields(self)))
+        return Tally(*[column[indices] for column in vars(self).values()])
 
 
 def joined(tallies: Sequence[Tally]) -> Tally:
@@ -48,47 +48,57 @@ def joined(tallies: Sequence[Tally]) -> Tally:
 
 
 @np.errstate(all="ignore")
-def tally_pieces(meter: Meter, arrays: Iterator[Floats], divisor: Floats) -> Tally:
-    """A meter's pieces, each divided by its `divisor`. `arrays` yields the blocks' results in order."""
-    count = meter.piece_count
+def tally_pieces(meters: Sequence[Meter], arrays: Iterator[Floats], divisor: Floats) -> Tally:
+    """The meters' pieces, each divided by its `divisor`. `arrays` yields the results that were tensors."""
+    count, start = len(divisor), 0
     table, numel = np.zeros((count, len(FIELDS))), np.zeros(count)
     absent = {name: np.full(count, np.nan) for name in ABSENT}
     peaks = np.full(count, None, object)
-    samples, owners = [np.zeros(0)], [np.zeros(0, np.intp)]
-    for block in meter.blocks:
-        pieces = np.array(block.pieces)
-        numel[pieces] = block.width
-        for name, array in zip(block.results, arrays, strict=False):
-            if name == "moments":
-                table[pieces] = array
-            elif name == "sample":
-                samples.append(array.ravel())
-                owners.append(pieces.repeat(array.shape[1]))
-            elif name == "peaks":
-                for piece, fired in zip(block.pieces, ~(array <= 0), strict=True):  # NaN is not silence
-                    peaks[piece] = fired
-            else:
-                absent[name][pieces] = array
+    samples, owners, sizes = [np.zeros(0, np.float32)], [], []
+    for meter in meters:
+        for block in meter.blocks:
+            numbers = [start + piece for piece in block.pieces]
+            pieces = np.array(numbers)
+            numel[pieces] = block.width
+            for name, result in block.results.items():
+                array = result if isinstance(result, np.ndarray) else next(arrays)
+                if name == "moments":
+                    table[pieces] = array
+                elif name == "sample":
+                    samples.append(array.ravel())
+                    owners += numbers
+                    sizes += [array.shape[1]] * len(numbers)
+                elif name == "peaks":
+                    for piece, fired in zip(numbers, ~(array <= 0), strict=True):  # NaN is not silence
+                        peaks[piece] = fired
+                else:
+                    absent[name][pieces] = array
+        start += meter.piece_count
     finite, nan, zeros, low, high, scale, centre, total, norm = table.T
     some = np.maximum(finite, 1)
     shift, scale, low, high = total / some, scale / divisor, low / divisor, high / divisor
     mean, std = (centre + shift) * scale, np.sqrt(np.maximum(norm**2 / some - shift**2, 0)) * scale
     size = np.maximum(high, -low)
     top = np.where(size > 0, np.frexp(size)[1], NO_TOP).astype(np.int64)
-    owner = np.concatenate(owners)
-    hist = _histograms(np.concatenate(samples) / divisor[owner], owner, top)
+    values, owner = np.concatenate(samples), np.array(owners, np.intp)
+    if (divisor != 1).any():
+        values = values / divisor[owner].repeat(sizes)
+    hist = _histograms(values, owner, sizes, top)
     hist *= (finite / np.maximum(hist.sum(1), 1))[:, None]
     absent["common"] **= 2
     return Tally(numel, finite, nan, zeros, mean, std, low, high, top, hist, peaks=peaks, **absent)
 
 
-def _histograms(values: Floats, owner: Indices, top: NDArray[np.int64]) -> Floats:
+def _histograms(values: NDArray[Any], owner: Indices, sizes: list[int], top: NDArray[np.int64]) -> Floats:
+    """`values` holds `sizes` values of each `owner` in turn. It works in place, as fresh memory is slow."""
+    fractions, bins = np.frexp(values)
+    bins += (HIST_OCTAVES - top[owner]).astype(bins.dtype).repeat(sizes)
+    np.clip(bins, 1, HIST_OCTAVES, out=bins)
+    bins *= (fractions > 0).view(np.int8) - (fractions < 0).view(np.int8)
+    bins += (owner * HIST_BINS + HIST_OCTAVES).astype(bins.dtype).repeat(sizes)
     finite = np.isfinite(values)
-    if not finite.all():
-        values, owner = values[finite], owner[finite]
-    octave = (np.frexp(values)[1] + (HIST_OCTAVES - top)[owner]).clip(1, HIST_OCTAVES)
-    bins = owner * HIST_BINS + (HIST_OCTAVES + octave * np.sign(values).astype(np.intp))
-    return np.bincount(bins, minlength=len(top) * HIST_BINS).reshape(-1, HIST_BINS).astype(np.float64)
+    counts = np.bincount(bins if finite.all() else bins[finite], minlength=len(top) * HIST_BINS)
+    return counts.reshape(-1, HIST_BINS).astype(np.float64)
 
 
 @np.errstate(all="ignore")
@@ -136,9 +146,7 @@ def columns(tally: Tally) -> dict[str, NDArray[Any]]:
 
     rms = np.hypot(tally.mean, tally.std)
     # Rounding up keeps a rare value visible.
-    shares = np.ceil(255 * tally.hist / np.maximum(tally.hist.sum(1, keepdims=True), 1) - 1e-9).astype(
-        np.uint8
-    )
+    shares = np.ceil(255 * tally.hist / np.maximum(tally.hist.sum(1, keepdims=True), 1) - 1e-9)
     units = np.array([0 if fired is None else len(fired) for fired in tally.peaks])
     alive = np.array([0 if fired is None else np.count_nonzero(fired) for fired in tally.peaks])
     in_range = (rms > 1e-14) & (rms < 1e14) & (tally.finite == tally.numel)  # `common` is a float32 square
@@ -153,7 +161,7 @@ def columns(tally: Tally) -> dict[str, NDArray[Any]]:
         "min": if_finite(tally.low),
         "max": if_finite(tally.high),
         "zero_frac": tally.zeros / tally.finite,
-        "hist": np.array([row.tobytes() for row in shares], object),
+        "hist": shares.astype(np.uint8).view(f"V{HIST_BINS}").ravel().astype(object),
         "hist_top": np.where(tally.top == NO_TOP, 0, tally.top),
         "units": units,
         "fired": np.array(

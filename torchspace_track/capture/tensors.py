@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .internals import unwrapped
+from .internals import is_virtual_zero, unwrapped
 
 MAX_DEPTH = 8  # also ends cycles
 
@@ -78,9 +78,12 @@ def stored_values(tensor: Tensor) -> Tensor:
         raise Unmeasurable(
             "a meta tensor has no values" if values.is_meta else f"cannot read a {type(values).__name__}"
         )
-    if not values.untyped_storage().nbytes() and values.numel():  # reading it would crash the process
+    # Reading either of these would crash the process.
+    if is_virtual_zero(values):
+        values = values.clone()
+    elif not values.untyped_storage().nbytes() and values.numel():
         raise Unmeasurable("its memory has been released, as FSDP does with gathered weights")
-    return values.abs() if values.is_complex() else values
+    return values.abs() if values.is_complex() else values.resolve_neg()
 
 
 def implied_zeros(tensor: Tensor, values: Tensor) -> int:
