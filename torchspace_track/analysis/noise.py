@@ -46,7 +46,7 @@ def excess(a: pd.DataFrame, b: pd.DataFrame, widths: dict[str, int]) -> pd.DataF
     # Routed experts, dropped blocks and a GAN's halves come and go by chance or by turns.
     steady = (idle_a.diff().sum() <= 2) & (idle_b.diff().sum() <= 2)
     # Momentum smooths such a layer's updates, which still begin whenever its first turn comes.
-    turns = {layer for layer, measure in a.columns[~steady.to_numpy()] if measure == "weight_grad"}
+    turns = {layer for layer, measure in columns if measure == "weight_grad" and not steady[layer, measure]}
     steady &= ~a.columns.get_level_values("layer").isin(turns)
     floor *= np.where(steady, 1, ROUTED)
     x, y = _levels(a, idle_a, steady), _levels(b, idle_b, steady)
