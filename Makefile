@@ -10,7 +10,7 @@ demo: $(VENV)/.demo
 	$(BIN)/torchspace-track demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -ra $(ARGS)
+	$(BIN)/python -m pytest -ra --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
