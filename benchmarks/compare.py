@@ -19,7 +19,7 @@ SOON = 5  # steps after the fault's onset
 
 @click.command()
 @click.option("--suite", "suites", multiple=True, default=list(SUITES), type=click.Choice(list(SUITES)))
-@click.option("--seeds", nargs=2, default=(2, 3), show_default=True, help="0 and 1 were tuned on.")
+@click.option("--seeds", nargs=2, default=(4, 5), show_default=True, help="0 to 3 were tuned on.")
 @click.option("--every", type=int, help="Sample every so many steps, instead of by default.")
 def main(suites: list[str], seeds: tuple[int, int], every: int | None) -> None:
     """Compare faulty runs with their repaired twins, and healthy runs across seeds. Prints Markdown."""

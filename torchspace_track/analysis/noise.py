@@ -52,7 +52,9 @@ def excess(a: pd.DataFrame, b: pd.DataFrame, widths: dict[str, int]) -> pd.DataF
     x, y = _levels(a, idle_a, steady), _levels(b, idle_b, steady)
     steps = x.index.union(y.index)
     one_way, other_way = (_beyond(*pair, floor).reindex(steps).to_numpy() for pair in ((x, y), (y, x)))
-    return pd.DataFrame(np.fmax(one_way, other_way), steps, a.columns).clip(upper=CEILING)
+    apart = pd.DataFrame(np.fmax(one_way, other_way), steps, a.columns).clip(upper=CEILING)
+    both_idle = idle_a.reindex(steps, fill_value=False) & idle_b.reindex(steps, fill_value=False)
+    return apart.mask(both_idle, 0.0)
 
 
 def _seed_effect(measure: str, width: int, depth: int) -> float:
