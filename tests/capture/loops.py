@@ -1,5 +1,7 @@
 """A small model and an ordinary loop."""
 
+from itertools import accumulate
+
 import torch
 from torch import nn
 
@@ -36,3 +38,13 @@ def state(model):
 
 def assert_identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+def peak_bytes(work):
+    """The most memory that the tensors made during `work` hold at one time."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        work()
+    changes = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))

@@ -9,7 +9,7 @@ from torch import nn
 
 from torchspace_track.capture.schedule import DENSE_STEPS, Schedule
 
-from .loops import loss_of, mlp, sampled, train
+from .loops import loss_of, mlp, peak_bytes, sampled, train
 
 
 @pytest.mark.parametrize("every", [1, 1000])
@@ -97,3 +97,20 @@ def test_time_per_module_is_the_users_alone(watch, monkeypatch):
     )
     assert list(zip(forward.name, forward.seconds, strict=True)) == [("0", 2), ("1", 0), ("2", 2), ("", 4)]
     assert list(backward.name) == ["", "2", "1", "0"]
+
+
+@pytest.mark.parametrize(("width", "batch"), [(1024, 8), (256, 4096)], ids=["weights", "activations"])
+def test_tensors_peak_within_five_percent_of_plain_training(watch, width, batch):
+    def run(watched):
+        model = mlp(width, 6)
+        if watched:
+            watch(model)
+        train(
+            model,
+            3,
+            torch.optim.AdamW(model.parameters()),
+            lambda model: model(torch.randn(batch, width)).square().mean(),
+        )
+
+    plain = peak_bytes(lambda: run(False))
+    assert 1e7 < plain <= peak_bytes(lambda: run(True)) < 1.05 * plain

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..recording.samples import HIST_BINS, HIST_OCTAVES
+from .host import Array
 from .meter import Meter
 from .moments import FIELDS
 
@@ -54,7 +55,8 @@ def tally_pieces(meters: Sequence[Meter], arrays: Iterator[Floats], divisor: Flo
     table, numel = np.zeros((count, len(FIELDS))), np.zeros(count)
     absent = {name: np.full(count, np.nan) for name in ABSENT}
     peaks = np.full(count, None, object)
-    samples, owners, sizes = [np.zeros(0, np.float32)], [], []
+    samples: list[Array] = [np.zeros(0, np.float32)]
+    owners, sizes = [], []
     for meter in meters:
         for block in meter.blocks:
             numbers = [start + piece for piece in block.pieces]
@@ -89,7 +91,7 @@ def tally_pieces(meters: Sequence[Meter], arrays: Iterator[Floats], divisor: Flo
     return Tally(numel, finite, nan, zeros, mean, std, low, high, top, hist, peaks=peaks, **absent)
 
 
-def _histograms(values: NDArray[Any], owner: Indices, sizes: list[int], top: NDArray[np.int64]) -> Floats:
+def _histograms(values: Array, owner: Indices, sizes: list[int], top: NDArray[np.int64]) -> Floats:
     """`values` holds `sizes` values of each `owner` in turn. It works in place, as fresh memory is slow."""
     fractions, bins = np.frexp(values)
     bins += (HIST_OCTAVES - top[owner]).astype(bins.dtype).repeat(sizes)
