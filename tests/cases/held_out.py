@@ -396,11 +396,3 @@ def transformers_t5():
         return model(x, labels=x, use_cache=False).loss
 
     return descend(model, AdamW(model.parameters(), 3e-3), loss, 40, chars()[0])
-
-
-@healthy
-def timm_convnext():
-    from timm.models import ConvNeXt
-
-    model = ConvNeXt(in_chans=1, num_classes=10, depths=(1, 1, 1, 1), dims=(8, 16, 16, 24), patch_size=1)
-    return adam(model, data=images, steps=40)

@@ -500,3 +500,11 @@ def updated_by_hand():
 @healthy
 def tiny_targets():
     return adam(mlp(out=1), loss_fn=lambda out, y: F.l1_loss(out[:, 0], (y - 4.5) / 200), steps=200)
+
+
+@healthy
+def timm_convnext():
+    from timm.models import ConvNeXt
+
+    model = ConvNeXt(in_chans=1, num_classes=10, depths=(1, 1, 1, 1), dims=(8, 16, 16, 24), patch_size=1)
+    return adam(model, data=images, steps=40)

@@ -1,16 +1,17 @@
 """Ordinary training of well-known models. All are healthy. The fine-tuned ones download their weights."""
 
-from functools import cache
+from functools import cache, partial
 from pydoc_data.topics import topics
 
 import timm
 import torch
 import torch.nn.functional as F
+import torchvision
 import transformers
 from torch.optim import SGD, AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
-from .runs import Suite, digits, fit
+from .runs import Suite, chars, digits, fit
 
 SUITE = Suite()
 healthy = SUITE.healthy
@@ -53,9 +54,7 @@ def distilgpt2():
 
 @healthy
 def distilbert():
-    name = "distilbert/distilbert-base-uncased"
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
-    return _fine_tune(model, lambda step: _passages(name), 5e-5)
+    return _text_classifier("distilbert/distilbert-base-uncased")
 
 
 @healthy
@@ -74,16 +73,95 @@ def resnet50_adamw():
     return _fine_tune(timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=10), _photos, 3e-4)
 
 
-@healthy
-def resnet50_from_scratch():
-    return _fine_tune(timm.create_model("resnet50", num_classes=10, zero_init_last=False), _photos, 1e-3)
+def _text_classifier(name):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    return _fine_tune(model, lambda step: _passages(name), 5e-5)
 
 
 @healthy
-def mobilenet_from_scratch():
-    return _fine_tune(timm.create_model("mobilenetv3_small_100", num_classes=10), _photos, 1e-3)
+def minilm():
+    return _text_classifier("sentence-transformers/all-MiniLM-L6-v2")
 
 
 @healthy
-def vit_from_scratch():
-    return _fine_tune(timm.create_model("vit_tiny_patch16_224", num_classes=10, img_size=64), _photos, 3e-4)
+def t5_small():
+    name = "google-t5/t5-small"
+    return _with_own_loss(
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(name), partial(_passages, name), 3e-4
+    )
+
+
+@healthy
+def dinov2():
+    model = transformers.AutoModelForImageClassification.from_pretrained(
+        "facebook/dinov2-small", num_labels=10
+    )
+    return _fine_tune(model, _photos, 2e-5)
+
+
+def _with_own_loss(model, passages, rate):
+    """The model gets its labels, and returns the loss."""
+    opt = AdamW(model.parameters(), rate)
+
+    def loop():
+        model.train()
+        losses = []
+        for _ in range(STEPS):
+            tokens = passages()[0].contiguous()
+            opt.zero_grad()
+            (loss := model(input_ids=tokens, labels=tokens).loss).backward()
+            opt.step()
+            losses.append(loss.item())
+        return losses
+
+    return model, loop, ()
+
+
+def _from_timm(name, rate, **options):
+    return _fine_tune(timm.create_model(name, num_classes=10, **options), _photos, rate)
+
+
+def _from_torchvision(name, rate):
+    return _fine_tune(torchvision.models.get_model(name, num_classes=10), _photos, rate)
+
+
+def _from_config(kind, head="CausalLM", **options):
+    sizes = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
+    tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **tokens, **options)
+    return _with_own_loss(getattr(transformers, f"AutoModelFor{head}").from_config(config), chars, 1e-3)
+
+
+_GATED = {"intermediate_size": 128, "num_key_value_heads": 2}
+FROM_SCRATCH = {
+    "resnet50": partial(_from_timm, "resnet50", 1e-3, zero_init_last=False),
+    "mobilenet_v3": partial(_from_timm, "mobilenetv3_small_100", 1e-3),
+    "vit": partial(_from_timm, "vit_tiny_patch16_224", 3e-4, img_size=64),
+    "convnext": partial(_from_timm, "convnext_atto", 1e-3),
+    "convnext_v2": partial(_from_timm, "convnextv2_atto", 1e-3),
+    "efficientnet": partial(_from_timm, "efficientnet_b0", 1e-3),
+    "regnet": partial(_from_timm, "regnety_002", 1e-3),
+    "cait": partial(_from_timm, "cait_xxs24_224", 3e-4, img_size=64),
+    "mixer": partial(_from_timm, "mixer_s32_224", 3e-4, img_size=64),
+    "poolformer": partial(_from_timm, "poolformer_s12", 3e-4),
+    "mobilevit": partial(_from_timm, "mobilevit_xxs", 1e-3),
+    "nfnet": partial(_from_timm, "nf_regnet_b0", 3e-4),
+    "alexnet": partial(_from_torchvision, "alexnet", 1e-4),
+    "densenet": partial(_from_torchvision, "densenet121", 1e-3),
+    "mobilenet_v2": partial(_from_torchvision, "mobilenet_v2", 1e-3),
+    "shufflenet": partial(_from_torchvision, "shufflenet_v2_x0_5", 1e-3),
+    "squeezenet": partial(_from_torchvision, "squeezenet1_1", 1e-4),
+    "swin": partial(_from_torchvision, "swin_t", 1e-4),
+    "bert": partial(_from_config, "bert", "MaskedLM", intermediate_size=128),
+    "t5": partial(_from_config, "t5", "Seq2SeqLM", d_kv=16, d_ff=128, decoder_start_token_id=0),
+    "llama": partial(_from_config, "llama", **_GATED),
+    "qwen3": partial(_from_config, "qwen3", head_dim=16, **_GATED),
+    "gemma2": partial(_from_config, "gemma2", head_dim=16, **_GATED),
+    "mixtral": partial(_from_config, "mixtral", **_GATED),
+    "gpt_neox": partial(_from_config, "gpt_neox", intermediate_size=128),
+    "opt": partial(_from_config, "opt", ffn_dim=128, word_embed_proj_dim=64),
+    "mamba": partial(_from_config, "mamba"),
+}
+for _name, _build in FROM_SCRATCH.items():
+    _build.__name__ = f"{_name}_from_scratch"
+    healthy(_build)

@@ -38,7 +38,9 @@ def vanishing_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
             continue
         worst = start + int(gains[start:stop].argmin())
         jumps = np.diff(decades(gains[worst : stop + 1]))
-        gradual = np.sort(jumps)[: -3 if zero_init else -1].sum() >= GRADUAL
+        rest = np.sort(jumps)[: -3 if zero_init else -1].sum()
+        # Where the layers before are well off, a skip goes round, and the rest alone has to be enough.
+        gradual = rest >= (GRADUAL if start == 0 else -math.log10(rules.vanishing_gain))
         if not (gradual or (start == 0 and not zero_init)):
             continue
         names = [frame.lineup.names[layer] for layer in layers]
