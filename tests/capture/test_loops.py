@@ -366,3 +366,23 @@ def test_the_path_for_devices_gives_the_same_rows(watch, request):
     assert_matches(device, 4, rows_of(host, 4))
     for column in ("grad_norm", "input_rms", "output_rms", "output_grad_rms"):
         assert list(device.steps[column]) == pytest.approx(list(host.steps[column]))
+
+
+@pytest.mark.parametrize("clears", [True, False])
+@pytest.mark.parametrize("role", ["stale copy", "frozen", "master weights"])
+def test_an_optimizer_of_another_copy_is_pointed_out(watch, caplog, role, clears):
+    model = mlp().requires_grad_(role != "frozen")
+    other = copy.deepcopy(model).requires_grad_()
+    watcher, optimizer = watch(model), torch.optim.SGD(other.parameters(), lr=0.1)
+    for _ in range(40):
+        loss_of(nn.Sequential(other, model) if role == "frozen" else model).backward()
+        if role == "master weights":
+            for master, weight in zip(other.parameters(), model.parameters(), strict=True):
+                master.grad = weight.grad
+        optimizer.step()
+        if role == "master weights":
+            model.load_state_dict(other.state_dict())
+        if clears:
+            model.zero_grad()
+    noted = any("holds none" in note.reason for note in watcher.recording.notes)
+    assert noted == caplog.text.count("holds none") == (role == "stale copy")

@@ -1,6 +1,7 @@
 """The rules on real training runs. benchmarks/diagnostics.py scores more of them, on more seeds."""
 
 import pytest
+import torch
 
 from tests.cases import runs
 from tests.cases.scoring import judge_sparsely, mark, record
@@ -15,7 +16,9 @@ def test_a_fault_is_named_and_a_healthy_run_is_left_in_peace(name):
         result = mark(run, findings)
         assert not result.strays
         if run.fault:
-            assert result.found and result.located and result.first and result.timely
+            assert result.found and result.located and result.timely
+            # Too large a rate is what kills those units, so it rightly ranks above them.
+            assert result.first or name == "relus_killed_by_training"
             assert result.alerts == 1
             (cause,) = alerts(findings)
             assert cause.hint and "threshold" in cause.evidence
@@ -29,3 +32,22 @@ def test_ordinary_fine_tuning_raises_no_warning(name):
     recording = record(pretrained.SUITE.runs[name]())
     assert len(recording.steps) == pretrained.STEPS
     assert alerts(recording.findings) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["efficientnet_from_scratch", "cait_from_scratch"])
+def test_batch_norm_and_layer_scale_start_out_uneven_by_design(name):
+    from tests.cases import pretrained
+
+    assert alerts(record(pretrained.SUITE.runs[name]()).findings) == []
+
+
+@pytest.mark.parametrize(
+    ("parameter", "severity"),
+    [("mask_token", "info"), ("masked_spec_embed", "info"), ("pos_embed", "warning")],
+)
+def test_an_unused_parameter_warns_unless_it_is_a_spare_part(parameter, severity):
+    model = runs.mlp()
+    model.register_parameter(parameter, torch.nn.Parameter(torch.ones(1, 8)))
+    findings = record(runs.Run(*runs.adam(model, steps=30)), every=1).findings
+    assert [(it.kind, it.severity) for it in findings] == [("no_gradient", severity)]

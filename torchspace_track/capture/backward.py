@@ -16,6 +16,12 @@ from .passes import Trip
 from .sheet import Row
 from .timeline import Timeline
 
+IN_VAIN = 32  # steps of other optimizers; a GAN's critic may have 25 before the generator's first
+NO_OPTIMIZER = (
+    "gradients reach the model and an optimizer steps, but it holds none of the model's parameters, so they "
+    "never change and no step is recorded. Was the model made again, or copied, after the optimizer?"
+)
+
 
 class Backward:
     def __init__(self, timeline: Timeline, on_end: Callable[[], None]) -> None:
@@ -24,6 +30,7 @@ class Backward:
         self._timeline, self._on_end = timeline, on_end
         self._accumulates = True  # False in `autograd.grad`, as in a gradient penalty
         self._root: Node | None = None
+        self._in_vain = 0, 0  # a step's number, and how often only other weights were updated in it
 
     def gradient(self, trip: Trip, keys: list[Key], main: bool, gradient: Tensor) -> None:
         """`main`: it is the gradient at the main output of the trip itself."""
@@ -53,12 +60,8 @@ class Backward:
         internals.after_backward(self._end)
         if timeline.results.ranks and self._root and self._accumulates:
             timeline.results.ranks.sentinels.post(self._root)
-        if (
-            self.stranger_stepped
-            and timeline.step.backwards
-            and not gradients_of(timeline.parameters.values())
-        ):
-            timeline.restart_step()  # those passes trained another model through ours, as in a GAN
+        if self.stranger_stepped and timeline.step.backwards:
+            self._passed_over()
         self.stranger_stepped = False
         timeline.end_pass()
         timeline.forward.structure.commit()
@@ -72,6 +75,17 @@ class Backward:
                 step.leftovers.append(gradient_norms(gradients_of(kept), scaled=False))
         else:
             step.probes = []
+
+    def _passed_over(self) -> None:
+        """A backward pass went through this model, and only other weights were updated after it."""
+        timeline, step = self._timeline, self._timeline.step
+        if not timeline.optimizers and any(norms.names for norms in step.norms):
+            number, count = self._in_vain
+            self._in_vain = step.number, count + 1 if number == step.number else 1
+            if self._in_vain[1] == IN_VAIN:
+                timeline.notes.add("capture", NO_OPTIMIZER, loud=True)
+        if not gradients_of(timeline.parameters.values()):
+            timeline.restart_step()  # those passes trained another model through ours, as in a GAN
 
     def _end(self) -> None:
         timeline = self._timeline

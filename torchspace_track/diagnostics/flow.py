@@ -19,6 +19,8 @@ RECOVERED = 0.01  # the gain at which a decline is taken to start
 LONG_LOOP = 8  # calls of one module
 GRADUAL = 1.5  # decades lost or gained besides the largest single jump
 ABRUPT = 5  # how much larger a gain must be if one layer makes it, as an auxiliary loss can
+SHUT_GATE = 2e-4  # LayerScale starts at 1e-4 or less
+SHALLOW = 25  # weighted layers; past this many, a healthy gain grows with the depth
 
 
 def vanishing_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
@@ -30,9 +32,11 @@ def vanishing_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
     if len(frame.chain) < 2 or frame.gradient_norms.min() >= rules.vanishing_gain * frame.head_gradient:
         return
     layers, gains = _gains_by_module(frame)
-    low = gains < rules.vanishing_gain
     # Behind a weight that starts at zero the gain starts at zero too. Two may follow one another.
-    zero_init = bool(((window.parameters.now["first_rms"] == 0) & ~frame.lineup.is_bias).any())
+    zero_init = _starts_shut(window)
+    if zero_init:  # then only the trunk tells, and no layer on it is worse off than an earlier one
+        gains = np.maximum.accumulate(gains)
+    low = gains < rules.vanishing_gain
     for start, stop in _stretches(gains < max(RECOVERED, rules.vanishing_gain)):
         if not low[start:stop].any():
             continue
@@ -108,7 +112,9 @@ def exploding_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
     if gain < rules.exploding_gain or not len(falls):
         return
     gradual = falls.max() < 0.6 * falls.sum()
-    if not gradual and gain < ABRUPT * rules.exploding_gain:
+    # Batch norm amplifies a little in every block, even between skips.
+    threshold = rules.exploding_gain * (max(len(falls) / SHALLOW, 1) if gradual else ABRUPT)
+    if gain < threshold:
         return
     names = [frame.lineup.names[layer] for layer in frame.chain]
     name = names[worst if gradual else worst + int(falls.argmax())]
@@ -125,7 +131,7 @@ def exploding_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
         if gradual
         else f"Look after {name} for a division by something small, a root or log near zero, or a low "
         "temperature.",
-        evidence={"backward_gain": gain, "threshold": rules.exploding_gain, "relative_to": names[-1]},
+        evidence={"backward_gain": gain, "threshold": threshold, "relative_to": names[-1]},
         patience=1 if gradual and gain > BLATANT * rules.exploding_gain else rules.patience,
     )
 
@@ -186,6 +192,13 @@ def asymmetry(window: Window, rules: Rules) -> Iterator[Symptom]:
             evidence={"forward_gain": forward, "backward_gain": backward, "threshold": rules.asymmetry_ratio},
             patience=2 * rules.patience,
         )
+
+
+def _starts_shut(window: Window) -> bool:
+    """Whether a weight began at zero, or the gains of several branches next to zero, as in LayerScale."""
+    lineup, first = window.frame.lineup, window.parameters.now["first_rms"]
+    gates = (first <= SHUT_GATE) & np.isnan(lineup.fan_ins) & ~lineup.is_bias
+    return bool(((first == 0) & ~lineup.is_bias).any() or gates.sum() > 1)
 
 
 def _gains_by_module(frame: Frame) -> tuple[Indices, Floats]:

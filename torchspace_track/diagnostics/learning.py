@@ -1,6 +1,8 @@
 """Parameters that do not learn: no_gradient, not_updating."""
 
+import re
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
@@ -15,6 +17,8 @@ CONDITIONAL = 25  # times `idle_steps`, where modules take turns, as experts do
 SURE = 5  # RMS of the logits
 ORDINARY_RATE = 1e-5
 LATE = 0.2  # of the run so far; schedules end with a stretch of tiny steps, shorter than this
+# Pretrained encoders come with parts that most tasks leave unused: a pooler, and a token for masked inputs.
+SPARE_PART = re.compile(r"\bpooler\.|\bmask\w*_(token|emb\w*)$")
 
 
 def no_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
@@ -37,8 +41,10 @@ def no_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
             yield Symptom(kind="no_gradient", variant="suspected", message="", hint="", patience=None)
         return
 
-    for variant, mask in (("zero", zero), ("cut", ~zero & ran), ("uncalled", ~zero & ~ran)):
-        for group in _groups(window, rules, "no_gradient", proven & mask):
+    spare = np.array([bool(SPARE_PART.search(name)) for name in lineup.parameters], bool)
+    variants = {"zero": zero, "cut": ~zero & ran, "uncalled": ~zero & ~ran}
+    for (variant, mask), is_spare in product(variants.items(), (False, True)):
+        for group in _groups(window, rules, "no_gradient", proven & mask & (spare == is_spare)):
             name = whole_module(group.names, lineup.owners) or group.names[-1]
             parameter = lineup.parameters[group.members[-1]]
             steps = int(waited[group.members].max())
@@ -47,8 +53,7 @@ def no_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
             yield Symptom(
                 kind="no_gradient",
                 variant=variant,
-                # Hugging Face encoders come with a pooler that most tasks leave unused.
-                severity="info" if "pooler" in name.split(".") else "warning",
+                severity="info" if is_spare else "warning",
                 name=name,
                 affected=group.names,
                 message=message.format(who=place(who), steps=steps, parameter=parameter),

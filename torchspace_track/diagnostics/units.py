@@ -149,8 +149,8 @@ def collapse(window: Window, rules: Rules) -> Iterator[Symptom]:
         name=name,
         affected=tuple(dict.fromkeys(lineup.names[layer : frame.head + 1])),
         message="The model gives nearly the same output for every input: across the batch it varies by "
-        f"{variation:.1e}, "
-        + (f"or {spread:.1e} of its size." if alike else f"down from {window.peak_variation:.1e}.")
+        f"{variation:.2g}, "
+        + (f"or {spread:.2%} of its size." if alike else f"down from {window.peak_variation:.2g}.")
         + (f" The differences are lost in {place(name)}." if abrupt else ""),
         hint=f"Check {place(name)} for a norm, softmax or mean over the wrong axis, or over a single element."
         if abrupt
