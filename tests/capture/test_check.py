@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from torchspace_track.capture.schedule import BURST
 from torchspace_track.diagnostics import Monitor
@@ -117,6 +118,21 @@ def test_a_nan_in_a_frozen_part_is_found_on_a_sampled_step(watch, steps):
     watch(model)
     run(model, AT + 1)
     assert (steps[AT].origin.phase, steps[AT].origin.name) == ("forward", "2.1")
+
+
+@pytest.mark.parametrize("every", [1, 100])
+def test_looking_for_a_nan_never_makes_a_checkpoint_run_again(watch, steps, every):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    model, calls = Checkpointed(*network(OPS["log"][0])), []
+    model[0].register_forward_pre_hook(lambda *_: calls.append(None))
+    watcher = watch(model, every)
+    run(model, AT + 1)
+    assert len(calls) == 2 * (AT + 1)
+    assert [(it.kind, it.step) for it in watcher.findings] == [("nonfinite", AT)]
+    assert steps[AT].origin.phase == "forward" and (every > 1 or steps[AT].origin.name == "2.1")
 
 
 def test_a_loop_that_stops_at_the_nan_still_gets_the_finding(watch):

@@ -126,7 +126,10 @@ def test_a_model_that_already_ran_compiled_is_reported_loudly(watch, caplog, bui
     train(model, 1, optimizer, lambda _: loss(forward))
     watcher = watch(model)
     train(model, 2, optimizer, lambda _: loss(forward))
-    assert caplog.text.count("torch.compiler.reset()") == 1 and sampled(watcher.recording, "update") == [0, 1]
+    # Some versions of torch notice the hooks by themselves.
+    blind = watcher.recording.stats.query("kind == 'gradient' and name != ''").empty
+    assert caplog.text.count("torch.compiler.reset()") == blind
+    assert sampled(watcher.recording, "update") == [0, 1]
     torch.compiler.reset()
     train(model, 1, optimizer, lambda _: loss(forward))
     assert sampled(watcher.recording, "gradient")[-1] == 2

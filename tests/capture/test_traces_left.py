@@ -53,6 +53,8 @@ EXPORTS = {
 
 @pytest.mark.parametrize("how", EXPORTS)
 def test_a_watched_model_can_be_exported(watch, how):
+    if how == "strict export" and torch.__version__ < "2.10":
+        pytest.skip("this torch cannot export a Sequential strictly if it has anyone's hooks")
     model, x = nn.Sequential(mlp(), nn.Tanh()), torch.randn(4, 8)
     watcher = watch(model)
     exported = EXPORTS[how](model, x)

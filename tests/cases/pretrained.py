@@ -31,7 +31,7 @@ def _passages(name):
     return _tokens(name)[label, start + torch.arange(25)], label[:, 0]
 
 
-def _photos(step):
+def photos(step):
     x, y = digits(n=8)
     return F.interpolate(x.view(-1, 1, 8, 8), 64, mode="bilinear").expand(-1, 3, -1, -1).contiguous(), y
 
@@ -59,18 +59,18 @@ def distilbert():
 
 @healthy
 def resnet18_adamw():
-    return _fine_tune(timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10), _photos, 1e-3)
+    return _fine_tune(timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10), photos, 1e-3)
 
 
 @healthy
 def resnet18_sgd():
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10)
-    return fit(model, SGD(model.parameters(), 0.01, momentum=0.9), _photos, steps=STEPS)
+    return fit(model, SGD(model.parameters(), 0.01, momentum=0.9), photos, steps=STEPS)
 
 
 @healthy
 def resnet50_adamw():
-    return _fine_tune(timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=10), _photos, 3e-4)
+    return _fine_tune(timm.create_model("resnet50.a1_in1k", pretrained=True, num_classes=10), photos, 3e-4)
 
 
 def _text_classifier(name):
@@ -96,7 +96,7 @@ def dinov2():
     model = transformers.AutoModelForImageClassification.from_pretrained(
         "facebook/dinov2-small", num_labels=10
     )
-    return _fine_tune(model, _photos, 2e-5)
+    return _fine_tune(model, photos, 2e-5)
 
 
 def _with_own_loss(model, passages, rate):
@@ -118,11 +118,11 @@ def _with_own_loss(model, passages, rate):
 
 
 def _from_timm(name, rate, **options):
-    return _fine_tune(timm.create_model(name, num_classes=10, **options), _photos, rate)
+    return _fine_tune(timm.create_model(name, num_classes=10, **options), photos, rate)
 
 
 def _from_torchvision(name, rate):
-    return _fine_tune(torchvision.models.get_model(name, num_classes=10), _photos, rate)
+    return _fine_tune(torchvision.models.get_model(name, num_classes=10), photos, rate)
 
 
 def _from_config(kind, head="CausalLM", **options):

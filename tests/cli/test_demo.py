@@ -3,11 +3,9 @@
 import os
 import re
 import shlex
-import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import urlopen
@@ -26,7 +24,7 @@ def test_no_serve_logs_both_runs_to_mlflow_and_suggests_commands_that_work(cli):
     from mlflow import MlflowClient
 
     text = subprocess.check_output([*DEMO, "--no-serve"], text=True)
-    assert os.listdir() == ["torchspace-demo"]
+    assert {file.parts[0] for file in Path().rglob("*") if file.is_file()} == {"torchspace-demo"}
     client = MlflowClient(re.search(r"--backend-store-uri (\S+)", text)[1])
     experiment, linked = re.search(r"/experiments/(\d+)/runs/(\w+)/artifacts/torchspace.html", text).groups()
     runs = {run.info.run_name: run for run in client.search_runs([experiment])}
@@ -41,7 +39,7 @@ def test_no_serve_logs_both_runs_to_mlflow_and_suggests_commands_that_work(cli):
 
 @pytest.mark.slow
 def test_the_printed_link_shows_the_panel_until_the_demo_is_stopped(browser):
-    demo = subprocess.Popen(DEMO, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    demo = subprocess.Popen(DEMO, stdout=subprocess.PIPE, text=True)
     try:
         link = next(line.split()[-1] for line in demo.stdout if line.startswith("The panel: "))
         assert urlsplit(link).hostname == "127.0.0.1"
@@ -51,8 +49,7 @@ def test_the_printed_link_shows_the_panel_until_the_demo_is_stopped(browser):
         assert demo.wait() == 0
         until(lambda: not listening(urlsplit(link).port), 30)
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(demo.pid, signal.SIGKILL)
+        demo.terminate()
         demo.communicate()
 
 

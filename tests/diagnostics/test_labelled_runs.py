@@ -35,11 +35,18 @@ def test_ordinary_fine_tuning_raises_no_warning(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["efficientnet_from_scratch", "cait_from_scratch"])
-def test_batch_norm_and_layer_scale_start_out_uneven_by_design(name):
-    from tests.cases import pretrained
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("efficientnet_b0", {}), ("cait_xxs24_224", {"img_size": 64, "depth": 8, "embed_dim": 32})],
+)
+def test_batch_norm_and_layer_scale_start_out_uneven_by_design(name, options):
+    import timm
 
-    assert alerts(record(pretrained.SUITE.runs[name]()).findings) == []
+    from tests.cases.pretrained import photos
+
+    torch.manual_seed(0)
+    model = timm.create_model(name, num_classes=10, **options)
+    assert alerts(record(runs.Run(*runs.adam(model, 1e-4, data=photos, steps=18))).findings) == []
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_blocks_compiled_one_by_one_share_one_compile():
     for block in model.blocks:
         block.compile(backend=counter, fullgraph=True)
     assert shape_of(graph_under(model, model)) == expected
-    assert counter.frame_count == 1
+    assert counter.frame_count == (2 if torch.__version__ < "2.10" else 1)
 
 
 def test_a_compiled_step_whose_root_is_never_called():

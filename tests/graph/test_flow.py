@@ -1,6 +1,7 @@
 """Ops, their names, and the edges between them."""
 
 import inspect
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from torch import nn
 from torchspace_track.recording.graph import TensorInfo
 
 from .support import graph_of, lin, links, net, only, ops, trained_graph
+
+needs_positions = pytest.mark.skipif(sys.version_info < (3, 11), reason="the bytecode does not name calls")
 
 
 def through(middle):
@@ -35,9 +38,13 @@ def through(middle):
         ("dropout", lambda h: F.dropout(h, 0.5)),
         ("normalize", F.normalize),
         ("layer_norm", lambda h: F.layer_norm(h, (4,))),
-        ("max_pool1d", lambda h: F.max_pool1d(h, 2)),
+        pytest.param("max_pool1d", lambda h: F.max_pool1d(h, 2), marks=needs_positions),
         ("interpolate", lambda h: F.interpolate(h[None], scale_factor=2)),
-        ("scaled_dot_product_attention", lambda h: F.scaled_dot_product_attention(h, h, h, dropout_p=0.1)),
+        pytest.param(
+            "scaled_dot_product_attention",
+            lambda h: F.scaled_dot_product_attention(h, h, h, dropout_p=0.1),
+            marks=needs_positions,
+        ),
     ],
 )
 def test_a_call_is_one_op_with_the_name_that_the_user_wrote(name, middle):
@@ -127,6 +134,7 @@ def test_flow_passes_through_a_torchscript_child():
     assert links(graph_of(model)) == {"input>0", "0>1", "1>2", "2>output"}
 
 
+@needs_positions
 def test_a_layer_of_the_users_own_is_one_node_that_lists_its_ops():
     norm = net(lambda self, x: x * x.square().mean().rsqrt())
     graph = graph_of(nn.Sequential(lin(), norm))

@@ -130,7 +130,10 @@ class WandbMock(ThreadingHTTPServer):
                     if it["committed"] and it["runName"] == run
                 ]
                 start = int(given.get("cursor") or 0)
-                edges = [{"node": self._artifact(key), "cursor": key} for key in found[start : start + PAGE]]
+                edges = [
+                    {"node": self._artifact(key), "cursor": str(after)}
+                    for after, key in enumerate(found[start : start + PAGE], start + 1)
+                ]
                 page = {
                     "__typename": "PageInfo",
                     "endCursor": str(start + PAGE),

@@ -126,6 +126,11 @@ def tap_outputs(slot: Tensor, tensors: list[Tensor]) -> None:
             on_traced_gradient(tensor, partial(tap_gradient, index))
 
 
+def is_exporting() -> bool:
+    """In torch 2.9 the public function says yes under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
 def never_compile_alone(*functions: Callable[..., Any]) -> None:
     """A hook that eager code calls next to a compiled forward must not become a graph of its own."""
     for function in functions:

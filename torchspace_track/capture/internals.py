@@ -3,6 +3,7 @@
 They run inside the recorder's guards, and tests/capture/test_internals.py fails when one moves.
 """
 
+import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils import checkpoint
 
 
 class Unseen:
@@ -138,10 +140,18 @@ def running_node() -> Node | None:
     return torch._C._current_autograd_node()
 
 
+def may_read_saved() -> bool:
+    """torch 2.9 cannot say which tensors a checkpoint would compute again, only whether there is one."""
+    if hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        return True
+    frame = checkpoint._CheckpointFrame
+    return not any(type(each) is frame for each in gc.get_referrers(frame))
+
+
 def saved(node: Node) -> Iterator[tuple[str, Any]]:
     """What a node kept for backward, apart from what a checkpoint would have to compute again."""
     for attribute in dir(node):
         if attribute.startswith("_saved_"):
             raw = getattr(node, f"_raw{attribute}", None)
-            if raw is None or getattr(raw, "unpack_hook", True) is None:
+            if getattr(raw, "unpack_hook", None) is None:
                 yield attribute.removeprefix("_saved_"), getattr(node, attribute)

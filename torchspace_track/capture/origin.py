@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from ..recording.samples import Origin, Sample
-from .internals import node_number, saved
+from .internals import may_read_saved, node_number, saved
 from .tensors import Unmeasurable, stored_values
 
 Locate = Callable[[int], str | None]  # the module in which a node of this number was made, if it is known
@@ -33,6 +33,8 @@ FRIENDLY = {"addmm": "linear", "mm": "matmul", "bmm": "matmul"}
 
 def in_forward(last: Node, locate: Locate, owners: Mapping[int, str]) -> Origin | None:
     """The op behind a non-finite output. `owners` names the module of each parameter, by its id."""
+    if not may_read_saved():
+        return None
     nodes = _nodes_behind(last)
     flaws, tainted = _evidence(nodes)
     flaws.setdefault(last, "NaN")

@@ -59,9 +59,7 @@ class Site:
         return self._listener.leave(self, tensors, True)
 
     def _taps(self) -> bool:
-        return (
-            torch.is_grad_enabled() and not torch.compiler.is_exporting() and (self.root or self._switch.on)
-        )
+        return torch.is_grad_enabled() and not compiled.is_exporting() and (self.root or self._switch.on)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> None:

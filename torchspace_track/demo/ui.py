@@ -43,9 +43,10 @@ def serve(database: str, port: int, route: str, console: Console) -> None:
     command = [sys.executable, "-m", "mlflow", *_arguments(database, port)]
     # Its job runner would start several more processes.
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+        signal.signal(stop, signal.default_int_handler)
     with tempfile.TemporaryFile("w+") as log:
-        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
             with console.status("Starting the MLflow UI"):
                 while server.poll() is None and not _answers(port):
@@ -57,10 +58,19 @@ def serve(database: str, port: int, route: str, console: Console) -> None:
         except KeyboardInterrupt:
             return
         finally:
-            server.terminate()
-            server.wait()
+            _stop(server)
         log.seek(0)
         raise OSError(f"the MLflow UI has stopped: {log.read()[-300:]}")
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    """With its children: an older MLflow leaves its web server running."""
+    if sys.platform == "win32":
+        server.terminate()
+    else:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGTERM)
+    server.wait()
 
 
 def _arguments(database: str, port: int) -> list[str]:

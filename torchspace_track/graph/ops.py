@@ -27,6 +27,7 @@ class Burst:
     key: object = None
     events: dict[Event, set[str]] = field(default_factory=dict)  # with the operators of each
     before: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # views -> their originals' info
+    latest: str = ""  # the last operator inside an autograd Function
 
 
 class Ops:
@@ -112,7 +113,9 @@ class Ops:
     ) -> Event:
         """An autograd Function is one op on its arguments, even if their values travel through numpy."""
         event, opening = next(reversed(self._burst.events), None), f"{operator.name} at {site.progress}"
-        if event is None or opening in self._burst.events[event]:  # a loop has come round
+        echo = operator.name == "detach" and opening == self._burst.latest  # torch 2.9 reports it twice
+        self._burst.latest = opening
+        if event is None or (opening in self._burst.events[event] and not echo):  # a loop has come round
             event, arguments = self._start(site.function, site), tensors_in(site.custom)
             self._burst.events[event].add(opening)
             event.feeds, event.inputs = self._flow.makers(arguments), tuple(map(describe, arguments))
