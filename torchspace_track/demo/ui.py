@@ -78,10 +78,11 @@ def _arguments(database: str, port: int) -> list[str]:
 
 
 def _answers(port: int) -> bool:
-    connection = HTTPConnection(HOST, port, timeout=2)  # unlike urllib, it never goes through a proxy
+    connection = HTTPConnection(HOST, port, timeout=30)  # unlike urllib, it never goes through a proxy
     try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
+        # Not /health: the first query opens the store, which an older MLflow cannot do for several at once.
+        connection.request("GET", "/api/2.0/mlflow/experiments/get?experiment_id=0")
+        return bool(connection.getresponse().status)
     except OSError:
         return False
     finally:

@@ -19,7 +19,6 @@ RECOVERED = 0.01  # the gain at which a decline is taken to start
 LONG_LOOP = 8  # calls of one module
 GRADUAL = 1.5  # decades lost or gained besides the largest single jump
 ABRUPT = 5  # how much larger a gain must be if one layer makes it, as an auxiliary loss can
-SHUT_GATE = 2e-4  # LayerScale starts at 1e-4 or less
 SHALLOW = 25  # weighted layers; past this many, a healthy gain grows with the depth
 
 
@@ -33,7 +32,7 @@ def vanishing_gradient(window: Window, rules: Rules) -> Iterator[Symptom]:
         return
     layers, gains = _gains_by_module(frame)
     # Behind a weight that starts at zero the gain starts at zero too. Two may follow one another.
-    zero_init = _starts_shut(window)
+    zero_init = window.gated or ((window.parameters.now["first_rms"] == 0) & ~frame.lineup.is_bias).any()
     if zero_init:  # then only the trunk tells, and no layer on it is worse off than an earlier one
         gains = np.maximum.accumulate(gains)
     low = gains < rules.vanishing_gain
@@ -192,13 +191,6 @@ def asymmetry(window: Window, rules: Rules) -> Iterator[Symptom]:
             evidence={"forward_gain": forward, "backward_gain": backward, "threshold": rules.asymmetry_ratio},
             patience=2 * rules.patience,
         )
-
-
-def _starts_shut(window: Window) -> bool:
-    """Whether a weight began at zero, or the gains of several branches next to zero, as in LayerScale."""
-    lineup, first = window.frame.lineup, window.parameters.now["first_rms"]
-    gates = (first <= SHUT_GATE) & np.isnan(lineup.fan_ins) & ~lineup.is_bias
-    return bool(((first == 0) & ~lineup.is_bias).any() or gates.sum() > 1)
 
 
 def _gains_by_module(frame: Frame) -> tuple[Indices, Floats]:

@@ -21,7 +21,7 @@ ONE_HOT = 0.9  # the sum of squares of a softmax row
 VARIED_INPUT = 0.05  # spread; below it the batch holds one example, over and over
 USEFUL_VARIATION = 0.2  # predictions that differ by this much are informative, however large their mean
 ABRUPT = 1.5  # decades of spread lost in one layer
-PLATEAU = 300  # steps for which a language model may predict token frequencies, whatever its input
+PLATEAU = 300  # steps for which a language model may predict token frequencies, or LayerScale stay shut
 SHRUNK = 0.15  # of the most that the outputs ever varied
 
 
@@ -158,7 +158,7 @@ def collapse(window: Window, rules: Rules) -> Iterator[Symptom]:
         "and are shuffled together. A similarity loss needs negatives or a stop-gradient.",
         evidence={"spread": spread, "threshold": rules.collapse_spread, "variation": variation},
         patience=3 * rules.patience,
-        duration=PLATEAU if reads_tokens and spread > 3 * SPREAD_NOISE else 0,
+        duration=PLATEAU if window.gated or (reads_tokens and spread > 3 * SPREAD_NOISE) else 0,
     )
 
 

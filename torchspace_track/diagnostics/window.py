@@ -19,6 +19,7 @@ OPENING = 8  # the steps or samples that tell how a run began
 PEAK_DECAY = 0.97  # per sample; a peak halves in about LENGTH of them
 SPREAD_NOISE = 1e-3  # float32 cannot tell a smaller spread from none
 CONVERGED = 0.2  # of the opening gradient at the head
+SHUT_GATE = 2e-4  # LayerScale starts at 1e-4 or less
 
 
 class Ledger:
@@ -152,6 +153,12 @@ class Window:
     def warming_up(self) -> bool:
         rates = [step.learning_rate or 0 for step in self.steps]
         return len(rates) > 1 and rates[0] < rates[-1] >= self.peak_rate
+
+    @property
+    def gated(self) -> bool:
+        """Whether the gains of several branches began next to zero, as in LayerScale."""
+        lineup, first = self.frame.lineup, self.parameters.now["first_rms"]
+        return bool(((first <= SHUT_GATE) & np.isnan(lineup.fan_ins) & ~lineup.is_bias).sum() > 1)
 
     def _follow_head(self) -> None:
         frame, head = self.frame, self.frame.head
