@@ -60,7 +60,7 @@ def torchspace(workload, optimizer):
 
 
 def torchlens(workload, optimizer):
-    from torchlens import trackers
+    from torchlens import observability, trackers
 
     leaves = [name for name, module in workload.model.named_modules() if not any(module.children())]
     steps, current = count(1), [0]
@@ -73,6 +73,7 @@ def torchlens(workload, optimizer):
         step=lambda: current[0],
         every=1,
         example_input=workload.inputs,
+        settings=observability.WatchSettings(ram_policy="drop_oldest"),  # or it stops after 256 steps
     )
     return lambda: current.__setitem__(0, next(steps))
 

@@ -25,12 +25,14 @@ os.environ.update(
 )
 
 import click
+import numpy as np
 import torch
 
 from benchmarks.contenders import AT_DEFAULT, AT_EVERY_STEP
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
+from torchspace_track import Watcher
 
-TURN = 0.1  # seconds of plain training, or one step
+TURN = 0.1  # seconds, or one step
 
 
 @dataclass
@@ -44,7 +46,7 @@ RACES = {"default": Race(AT_DEFAULT, 32, 1), "every-step": Race(AT_EVERY_STEP, 4
 
 
 def contend(pipe, folder, name, attach):
-    """Trains as many steps as it is asked to, and answers with its clock. 0 ends it."""
+    """Trains as many steps as it is asked to, and answers with its clock and `counted`. 0 ends it."""
     os.chdir(folder)
     torch.manual_seed(0)
     on_gpu = name in GPU_WORKLOADS
@@ -65,11 +67,18 @@ def contend(pipe, folder, name, attach):
             if on_gpu:
                 torch.cuda.synchronize()
             wall += time.perf_counter() - began
-            pipe.send(clock())
+            pipe.send(np.array([clock(), counted(workload.watcher)]))
+
+
+def counted(watcher):
+    """Seconds in our hooks and on other threads. It misses side effects, but is free of the noise."""
+    if not isinstance(watcher, Watcher):
+        return 0.0
+    return watcher._recorder.timeline.turn.elapsed() + time.process_time() - time.thread_time()
 
 
 def run(race, name, seconds):
-    """Seconds a step, by contender."""
+    """By contender: the seconds a step, and those of them that are counted as ours."""
     context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
 
     def turn(label, steps):
@@ -85,15 +94,15 @@ def run(race, name, seconds):
             theirs.close()
         before = {label: turn(label, race.warm_up - 2) for label in pipes}
         start = {label: turn(label, 2) for label in pipes}
-        step = (start["plain"] - before["plain"]) / 2
-        steps = max(1, round(TURN / step))
-        turns = max(1, round(seconds * race.share / (steps * step)))
+        step = {label: (start[label] - before[label])[0] / 2 for label in pipes}
+        steps = {label: max(1, round(TURN / step[label])) for label in pipes}
+        turns = max(1, round(seconds * race.share / (steps["plain"] * step["plain"])))
         for _ in range(turns):
-            end = {label: turn(label, steps) for label in random.sample(list(pipes), len(pipes))}
+            end = {label: turn(label, steps[label]) for label in random.sample(list(pipes), len(pipes))}
         for pipe, process in zip(pipes.values(), processes, strict=True):
             pipe.send(0)
             process.join()
-    return {label: (end[label] - start[label]) / (turns * steps) for label in pipes}
+    return {label: (end[label] - start[label]) / (turns * steps[label]) for label in pipes}
 
 
 @click.command()
@@ -106,9 +115,12 @@ def main(names, races, seconds):
     for title in races:
         results = [run(RACES[title], name, seconds) for name in names]
         rows = [[title, *names], ["---"] * (1 + len(names))]
-        rows.append(["plain", *(f"{times['plain'] * 1e3:.1f} ms" for times in results)])
+        rows.append(["plain", *(f"{times['plain'][0] * 1e3:.1f} ms" for times in results)])
         for label in list(RACES[title].contenders)[1:]:
-            rows.append([label, *(f"{times[label] / times['plain']:.3f}" for times in results)])
+            total, ours = np.transpose([times[label] / times["plain"][0] for times in results])
+            rows.append([label, *(f"{ratio:.3f}" for ratio in total)])
+            if ours.any():
+                rows.append(["the same, counted", *(f"{1 + share:.3f}" for share in ours)])
         print(*(f"| {' | '.join(row)} |" for row in rows), "", sep="\n", flush=True)
 
 
