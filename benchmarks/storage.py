@@ -3,6 +3,7 @@
 python -m benchmarks.storage
 """
 
+import copy
 import gc
 import os
 import statistics
@@ -39,15 +40,16 @@ def long_run():
     torch.manual_seed(0)
     layers = [module for _ in range(3) for module in (torch.nn.Linear(32, 32), torch.nn.Tanh())]
     model = torch.nn.Sequential(*layers)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    twin = copy.deepcopy(model)  # not watched: it shows how the machine's speed drifts
+    optimizers = {each: torch.optim.SGD(each.parameters(), lr=0.01) for each in (model, twin)}
     watcher = torchspace_track.watch(model, "long", every=1)
 
-    def train(steps):
+    def train(steps, which=model):
         start = time.process_time()
-        for _ in range(steps):
-            optimizer.zero_grad()
-            (model(torch.randn(16, 32)) - torch.randn(16, 32)).square().mean().backward()
-            optimizer.step()
+        for x in (torch.randn(16, 32) for _ in range(steps)):
+            optimizers[which].zero_grad()
+            (which(x) - x).square().mean().backward()
+            optimizers[which].step()
         return (time.process_time() - start) / steps
 
     def flush():
@@ -58,10 +60,13 @@ def long_run():
 
     for label, steps in (("5,000", 5_000), ("50,000", 45_000)):
         train(steps - 3090)
-        step, flushing = train(3000), statistics.median(flush() for _ in range(9))
+        step, plain = map(
+            statistics.mean, zip(*[(train(100), train(100, twin)) for _ in range(30)], strict=True)
+        )
+        flushing = statistics.median(flush() for _ in range(9))
         gc.collect()
         memory = psutil.Process().memory_info().rss / 1e6
-        print(f"step {label}: {memory:.0f} MB, step {step * 1e3:.2f} ms, flush {flushing * 1e3:.0f} ms")
+        print(f"step {label}: {memory:.0f} MB, {step / plain:.1f} times plain, flush {flushing * 1e3:.0f} ms")
     watcher.close()
 
 
