@@ -11,6 +11,7 @@ import transformers
 from torch.optim import SGD, AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
+from .nets import descend
 from .runs import Suite, chars, digits, fit
 
 SUITE = Suite()
@@ -101,20 +102,12 @@ def dinov2():
 
 def _with_own_loss(model, passages, rate):
     """The model gets its labels, and returns the loss."""
-    opt = AdamW(model.parameters(), rate)
 
-    def loop():
-        model.train()
-        losses = []
-        for _ in range(STEPS):
-            tokens = passages()[0].contiguous()
-            opt.zero_grad()
-            (loss := model(input_ids=tokens, labels=tokens).loss).backward()
-            opt.step()
-            losses.append(loss.item())
-        return losses
+    def loss(step):
+        tokens = passages()[0].contiguous()
+        return model(input_ids=tokens, labels=tokens).loss
 
-    return model, loop, ()
+    return descend(model.train(), AdamW(model.parameters(), rate), loss, STEPS)
 
 
 def _from_timm(name, rate, **options):

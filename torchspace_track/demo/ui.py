@@ -43,8 +43,9 @@ def serve(database: str, port: int, route: str, console: Console) -> None:
     command = [sys.executable, "-m", "mlflow", *_arguments(database, port)]
     # Its job runner would start several more processes.
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    for stop in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
-        signal.signal(stop, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform != "win32":  # in a session of its own, the server does not hear the terminal close
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     with tempfile.TemporaryFile("w+") as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
@@ -82,7 +83,8 @@ def _answers(port: int) -> bool:
     try:
         # Not /health: the first query opens the store, which an older MLflow cannot do for several at once.
         connection.request("GET", "/api/2.0/mlflow/experiments/get?experiment_id=0")
-        return bool(connection.getresponse().status)
+        connection.getresponse()
+        return True
     except OSError:
         return False
     finally:
