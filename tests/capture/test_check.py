@@ -157,3 +157,23 @@ def test_masked_logits_and_huge_finite_values_are_no_nan(watch, steps):
     train(model, 8, loss=lambda model: model(torch.randn(4, 8) * 1e19).softmax(-1)[:, 0].sum() * 1e-19)
     assert not any(step.origin for step in steps.values()) and sampled(watcher.recording) == [0]
     assert 1e18 < steps[7].output_rms < 1e20
+
+
+@pytest.mark.parametrize("where", ["host", "device"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_the_norms_of_large_and_small_tensors_agree_with_float64(watch, steps, request, dtype, where):
+    if where == "device":
+        request.getfixturevalue("as_on_a_device")
+    model = nn.Sequential(nn.Linear(1, 1001), nn.Embedding(601, 1001)).to(dtype)
+    model.forward = lambda x: model[0](x).T * model[1].weight.T
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0), torch.randn(601, 1, dtype=dtype)
+    watcher, slopes = watch(model, 1000, start_step=1), torch.randn(1001, 601, dtype=dtype)
+    output = model(x)
+    output.backward(slopes)
+    optimizer.step()
+    watcher.flush()
+    gradients = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+    rms = [values.double().square().mean().sqrt().item() for values in (x, output, slopes)]
+    step = steps[1]
+    found = [step.grad_norm, step.input_rms, step.output_rms, step.output_grad_rms]
+    assert found == pytest.approx([gradients.double().norm().item(), *rms], rel=1e-4)

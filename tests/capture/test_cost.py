@@ -43,6 +43,25 @@ def test_like_layers_add_few_reductions(watch, every):
     assert 0 < reductions(4) == reductions(40)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_on_a_device_the_check_launches_no_more_for_more_layers(watch, as_on_a_device, dtype):
+    def launches(depth):
+        model = mlp(depth=depth).to(dtype)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        watch(model, 1000)
+
+        def loss(model):
+            return model(torch.ones(4, 8, dtype=dtype)).sum()
+
+        train(model, 2, optimizer, loss)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            train(model, 1, optimizer, loss)
+        norms = [event for event in profile.events() if event.name.endswith("_norm")]
+        return sum(event.cpu_parent not in norms for event in norms)
+
+    assert 0 < launches(4) == launches(40)
+
+
 def simulate(steps, seconds, cost):
     schedule, chosen = Schedule("auto", 0), []
     for step in range(steps):

@@ -19,10 +19,31 @@ def test_unseen_hides_ops_from_modes_autocast_and_autograd():
     assert product.dtype is torch.float32 and not product.requires_grad and torch.is_grad_enabled()
 
 
+def test_unseen_can_be_nested_and_entered_again():
+    class Counts(TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            self.calls += function is torch.mm
+            return function(*args, **(kwargs or {}))
+
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu"), Counts() as mode:
+        for _ in range(3):
+            with internals.Unseen():
+                with internals.Unseen():
+                    pass
+                hidden = torch.mm(x, x)
+            seen = torch.mm(x, x)
+            assert (hidden.dtype, hidden.requires_grad) == (torch.float32, False)
+            assert (seen.dtype, seen.requires_grad) == (torch.bfloat16, True)
+    assert mode.calls == 3
+
+
 def test_tensors():
     x = torch.tensor([3.0, 4.0])
     view, before = x[:1], internals.version(x)
-    assert internals.norms([x])[0] == 5 and internals.view_base(view) is x
+    assert internals.norms([x.half()], torch.float32)[0] == 5 and internals.view_base(view) is x
     view.zero_()
     assert internals.version(x) == before + 1
     jagged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)], layout=torch.jagged)

@@ -99,7 +99,30 @@ def test_a_unit_is_alive_if_it_fires_in_any_micro_batch(batch):
     assert list(np.unpackbits(np.frombuffer(row["fired"], np.uint8))[:10]) == [0] * 3 + [1] * 7
 
 
-@pytest.mark.parametrize("width", [16, 90_000])
+@pytest.mark.parametrize("seed", range(12))
+def test_a_unit_is_alive_however_late_in_the_batch_it_fires(seed):
+    random = np.random.default_rng(seed)
+    shape, axis = [((600, 128), 1), ((24, 96, 5, 5), 1), ((20, 30, 80), 2)][seed % 3]
+    values = torch.rand(shape)
+    units = values.movedim(axis, -1)
+    quiet = random.permutation(shape[axis])[: (4, 50)[seed % 2]]
+    units[..., quiet] *= -1
+    for unit in quiet[::2]:
+        units[(-1, *random.integers(units.shape[1:-1]), unit)] = 1e-3
+    row = measure(values, extras=Extras(unit_axis=axis))
+    fired = np.unpackbits(np.frombuffer(row["fired"], np.uint8))[: shape[axis]]
+    assert list(np.flatnonzero(fired == 0)) == sorted(quiet[1::2])
+
+
+@pytest.mark.parametrize("place", [0, 200_000, -1])
+@pytest.mark.parametrize("special", [np.nan, np.inf, -0.0, -7.0])
+def test_one_odd_value_anywhere_in_a_large_tensor_is_counted(place, special):
+    values = torch.full((400_001,), 0.5)
+    values[place] = special
+    assert_agrees(measure(values), statistics(values))
+
+
+@pytest.mark.parametrize("width", [16, 90_000, 600_000])
 def test_spread_and_saturation(width):
     values = (torch.randn(1, width) * 3 + torch.randn(16, width)).tanh()
     row = measure(values, extras=Extras(spread=True, bounds=(-1, 1)))

@@ -118,7 +118,9 @@ def _still_used(parameter: Parameter) -> bool:
 
 def _spoiled(step: steps.OpenStep) -> bool:
     """On a device we cannot know in time, and the origin is told from the parameters alone."""
-    readable = [norms.values for norms in step.norms if tensors.on_host(norms.values)]
-    return len(readable) == len(step.norms) and not math.isfinite(
-        sum([sum(each.tolist()) for each in readable])
-    )
+    total = 0.0
+    for norms in step.norms:
+        if isinstance(norms.values, Tensor):
+            return False
+        total += sum(norms.values)
+    return not math.isfinite(total)

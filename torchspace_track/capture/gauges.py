@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from . import internals, moments, tensors
+from . import host, internals, moments, tensors
 
 Number = float | Tensor  # a tensor stays on its device until the step is read back
 
-ONE_GO = 1 << 20  # elements; over many more, one float32 norm on the CPU is percents wrong
+ONE_GO = 1 << 19  # elements; on the host, the norm of more is quicker and more exact in blocks
 OUTPUT_IN_FULL = 1 << 22  # a language model's logits cost more to read than the check may
 OUTPUT_SAMPLE = 1 << 15
+FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 
 class Gauge(NamedTuple):
@@ -27,7 +28,7 @@ class Norms(NamedTuple):
     """Norms of gradients on one device."""
 
     names: list[str]
-    values: Tensor
+    values: list[float] | Tensor
     scaled: bool  # whether they still carry the loss scale
 
 
@@ -42,40 +43,45 @@ def gauge(tensor: Tensor, *, estimate: bool = False) -> Gauge | None:
     if estimate and count > OUTPUT_IN_FULL:
         values = next(moments.flat_chunks(values, count))[:: moments.sample_stride(count, OUTPUT_SAMPLE)]
         count = len(values)
-    if not tensors.on_host(values):
-        return Gauge(norm(values), count)
-    size = norm(values).item()
-    if size == math.inf:  # the squares may just have overflowed
+    size = _norm(values)
+    if isinstance(size, float) and size == math.inf:  # the squares may just have overflowed
         size = vector_norm(values.double().nan_to_num(math.nan, math.inf, 0.0)).item()
     return Gauge(size, count)
 
 
-def norm(values: Tensor) -> Tensor:
-    if values.numel() > ONE_GO and values.is_cpu:
-        values = torch.stack([norm(chunk) for chunk in moments.flat_chunks(values, ONE_GO)])
-    elif values.element_size() == 1:
-        values = values.float()
-    result: Tensor = vector_norm(values, dtype=torch.float32 if values.element_size() < 4 else None)
-    return result
-
-
 def gradient_norms(named: Sequence[tuple[str, Tensor]], *, scaled: bool) -> list[Norms]:
-    """Ordinary gradients share one multi-tensor op."""
-    together: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
-    apart: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
-    for name, gradient in named:
-        if (
-            type(gradient) is Tensor
-            and gradient.dtype is torch.float32
-            and gradient.layout is torch.strided
-            and (gradient.numel() <= ONE_GO or gradient.is_cuda)
-        ):
-            together[gradient.device][name] = gradient
-        elif not gradient.is_meta:
-            apart[gradient.device][name] = tensors.stored_values(gradient)
-    found = []
-    for group in together.values():
-        found.append(Norms(list(group), torch.stack(tuple(internals.norms(list(group.values())))), scaled))
-    for group in apart.values():
-        found.append(Norms(list(group), torch.stack([norm(values) for values in group.values()]), scaled))
+    """Gradients of one type on one device share a multi-tensor op. Large ones on the host go singly."""
+    groups: dict[tuple[int, torch.dtype], dict[str, Tensor]] = defaultdict(dict)
+    singly: dict[str, float] = {}
+    for name, values in named:
+        if values.is_meta:
+            continue
+        if not (type(values) is Tensor and values.dtype in FLOATS and values.layout is torch.strided):
+            values = _reducible(tensors.stored_values(values))
+        if values.numel() > ONE_GO and tensors.on_host(values):
+            singly[name] = host.norm(tensors.stored_values(values))
+        else:
+            groups[values.get_device(), values.dtype][name] = values
+    found = [Norms(list(singly), list(singly.values()), scaled)] if singly else []
+    for (_, dtype), group in groups.items():
+        norms = internals.norms(list(group.values()), _wider(dtype))
+        sizes = list(map(Tensor.item, norms)) if tensors.on_host(norms[0]) else torch.stack(norms)
+        found.append(Norms(list(group), sizes, scaled))
     return found
+
+
+def _norm(values: Tensor) -> Number:
+    if values.numel() > ONE_GO and tensors.on_host(values):
+        return host.norm(values)
+    values = _reducible(values)
+    size: Tensor = vector_norm(values, dtype=_wider(values.dtype))
+    return size.item() if tensors.on_host(size) else size
+
+
+def _reducible(values: Tensor) -> Tensor:
+    """8-bit floats have no reductions."""
+    return values.float() if values.element_size() == 1 else values
+
+
+def _wider(dtype: torch.dtype) -> torch.dtype | None:
+    return None if dtype in moments.WORKING else torch.float32

@@ -5,6 +5,7 @@ in-place ReLU). The gradient then arrives at the view's base.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
@@ -52,14 +53,13 @@ def on_traced_gradient(tensor: Tensor, callback: Callback) -> None:
 
 
 def _on_node(tensor: Tensor, callback: Callback) -> None:
-    index = tensor.output_nr
-
-    def hook(gradients: tuple[Tensor | None, ...]) -> None:
-        if (gradient := gradients[index]) is not None:
-            callback(gradient)
-
     assert tensor.grad_fn is not None
-    tensor.grad_fn.register_prehook(hook)
+    tensor.grad_fn.register_prehook(partial(_pass_on, tensor.output_nr, callback))
+
+
+def _pass_on(index: int, callback: Callback, gradients: tuple[Tensor | None, ...]) -> None:
+    if (gradient := gradients[index]) is not None:
+        callback(gradient)
 
 
 def _version_counter(tensor: Tensor) -> Tensor:

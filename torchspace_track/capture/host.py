@@ -1,53 +1,112 @@
-"""A quicker way to `moments` for ordinary values in the host's memory.
+"""Quicker ways to measure ordinary values in the host's memory.
 
-Here a value can be read at no cost, so five plain reductions are tried first. NumPy's calls are cheaper than
-torch's, and it counts zeros without a float temporary.
+Here a value can be read at no cost, so five plain reductions are tried before `moments`. NumPy's calls are
+cheaper than torch's, and it counts zeros without a float temporary.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from . import moments
 
 Array = NDArray[Any]
 
 BLOCK = 1024  # longer float32 sums lose digits, and would make BLAS start threads
+CHUNK = 128 * BLOCK  # stays in a core's own cache from the first reduction to the last
+PIECE = 2 * CHUNK  # the most that is copied at once
+GLANCE = 16  # one example in so many is searched first for each unit's positive value
 SAFE_RANGE = 1e-14, 1e14  # float32 squares neither vanish nor overflow
 MAX_MEAN_SHARE = 0.998  # of the RMS; beyond it the variance is lost to cancellation
 
 _ONES = {np.dtype(kind): np.ones((BLOCK, 1), kind) for kind in (np.float32, np.float64)}
 
 
+class _Lent:
+    """Lends a tensor's memory to NumPy, without the many checks in `Tensor.__dlpack__`."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return to_dlpack(self._values)
+
+
+def array(values: Tensor) -> Array:
+    """The same memory. `Tensor.numpy()` would forbid the user to resize it, as FSDP does."""
+    return np.from_dlpack(_Lent(values))
+
+
+@np.errstate(all="ignore")
 def of_rows(rows: Array) -> Array:
     """FIELDS for each row of a matrix."""
-    width = rows.shape[1]
-    found = [_fields(width, *row) for row in zip(*_reductions(rows), strict=True)]
+    count, width = rows.shape
+    totals: Any = 0.0
+    squares: Any = 0.0
+    for blocks in _blocks(rows):
+        totals += np.add.reduce(_sums(blocks), (1, 2, 3), np.float64)
+        squares += np.add.reduce(_squares(blocks), (1, 2, 3), np.float64)
+    lows, highs = np.minimum.reduce(rows, 1).tolist(), np.maximum.reduce(rows, 1).tolist()
+    columns = [width] * count, count_true(rows == 0), lows, highs, totals.tolist(), squares.tolist()
+    found = list(map(_fields, *columns))
     table = np.array([row or (0,) * len(moments.FIELDS) for row in found], np.float64)
     if doubtful := [index for index, row in enumerate(found) if row is None]:
         table[doubtful] = moments.moments(torch.from_numpy(rows[doubtful])).numpy()
     return table
 
 
-def of_chunks(chunks: Iterable[Tensor], stride: int) -> tuple[Array, Array] | None:
-    """One row of FIELDS for all chunks, and every `stride`th value. None if the values are not ordinary."""
-    parts, samples, count = [], [], 0
-    for chunk in chunks:
-        # Tensor.numpy() would forbid the user to resize this storage, as FSDP does.
-        values = np.from_dlpack(moments.working(chunk))
-        parts.append([results[0] for results in _reductions(values[None])])
-        if not math.isfinite(parts[-1][-1]):
-            return None
-        samples.append(values[-count % stride :: stride].copy())
-        count += len(values)
-    zeros, lows, highs, totals, squares = zip(*parts, strict=True)
-    row = _fields(count, sum(zeros), min(lows), max(highs), sum(totals), sum(squares))
+@np.errstate(all="ignore")
+def of_large(values: Tensor, stride: int) -> tuple[Array, Array] | None:
+    """One row of FIELDS, and every `stride`th value. None if the values are not ordinary."""
+    zeros, count = 0, 0
+    lows, highs, sums, squares, samples = [], [], [], [], []
+    for vector in _vectors(values):
+        for start in range(0, len(vector), CHUNK):
+            chunk = vector[start : start + CHUNK]
+            for blocks in _blocks(chunk):
+                squares.append(_squares(blocks))
+                sums.append(_sums(blocks))
+            lows.append(np.minimum.reduce(chunk))
+            highs.append(np.maximum.reduce(chunk))
+            zeros += int(np.count_nonzero(chunk == 0))
+        samples.append(vector[-count % stride :: stride].copy())
+        count += len(vector)
+    square = _total(squares)
+    if not math.isfinite(square):  # Python's min and max could pass over a NaN
+        return None
+    row = _fields(count, zeros, float(min(lows)), float(max(highs)), _total(sums), square)
     return (np.array([row], np.float64), np.concatenate(samples)[None]) if row else None
+
+
+@np.errstate(all="ignore")
+def norm(values: Tensor) -> float:
+    """Right at any size. torch's own is percents wrong over tens of millions of float32 values."""
+    return math.sqrt(_total([_squares(blocks) for vector in _vectors(values) for blocks in _blocks(vector)]))
+
+
+def unit_peaks(values: Tensor, axis: int) -> Array:
+    """For each unit a value that is positive if any is. Most show one early, and are not read further."""
+    peaks = _peaks(values[: 1 + len(values) // GLANCE] if axis else values, axis)
+    silent = np.flatnonzero(peaks <= 0)
+    if len(silent) * GLANCE > peaks.size:
+        return _peaks(values, axis)
+    if len(silent):
+        peaks[0, silent] = _peaks(values.index_select(axis, torch.from_numpy(silent)), axis)
+    return peaks
+
+
+def batch_mean_norm(values: Tensor) -> float:
+    """The norm that the tensor would have if every example were the batch's mean."""
+    batch = values.shape[0]
+    parts = math.ceil(values.numel() / batch / PIECE)
+    slabs = values.chunk(parts, 1) if parts > 1 else [values]
+    return math.hypot(*[norm(slab.sum(0)) for slab in slabs]) / math.sqrt(batch)
 
 
 def count_true(rows: Array) -> list[int]:
@@ -55,20 +114,36 @@ def count_true(rows: Array) -> list[int]:
     return list(map(np.count_nonzero, rows))
 
 
-def _reductions(rows: Array) -> tuple[list[Any], ...]:
-    """For each row: its zeros, its lowest and highest value, its sum and the sum of its squares."""
-    count, width = rows.shape
-    whole, ones = width - width % BLOCK, _ONES[rows.dtype]
-    total: Any = 0.0
-    squares: Any = 0.0
-    with np.errstate(all="ignore"):
-        for part in (rows[:, :whole], rows[:, whole:]):
-            if size := min(part.shape[1], BLOCK):
-                blocks = part.reshape(count, -1, 1, size)
-                squares += np.add.reduce(blocks @ blocks.swapaxes(2, 3), (1, 2, 3), np.float64)
-                total += np.add.reduce(blocks @ ones[:size], (1, 2, 3), np.float64)
-        low, high = np.minimum.reduce(rows, 1), np.maximum.reduce(rows, 1)
-        return count_true(rows == 0), low.tolist(), high.tolist(), total.tolist(), squares.tolist()
+def _peaks(values: Tensor, axis: int) -> Array:
+    return moments.working(moments.unit_peaks(values[None], axis + 1)).numpy()
+
+
+def _vectors(values: Tensor) -> Iterator[Array]:
+    """All values, in any order. What has to be copied comes a chunk at a time."""
+    if values.dtype in moments.WORKING and (dense := moments.in_memory_order(values)).is_contiguous():
+        yield array(dense).reshape(-1)
+    else:
+        yield from (array(moments.working(chunk)) for chunk in moments.flat_chunks(values, PIECE))
+
+
+def _blocks(values: Array) -> list[Array]:
+    """The last axis as a stack of matrices of one row: the whole blocks, and then the rest."""
+    *others, width = values.shape
+    whole = width - width % BLOCK
+    found = [values[..., :whole].reshape(*others, -1, 1, BLOCK)] if whole else []
+    return found if whole == width else [*found, values[..., None, None, whole:]]
+
+
+def _sums(blocks: Array) -> Any:
+    return blocks @ _ONES[blocks.dtype][: blocks.shape[-1]]
+
+
+def _squares(blocks: Array) -> Any:
+    return blocks @ blocks.swapaxes(-1, -2)
+
+
+def _total(parts: list[Array]) -> float:
+    return float(np.add.reduce(np.concatenate(parts), None, np.float64))
 
 
 def _fields(

@@ -5,8 +5,8 @@ They run inside the recorder's guards, and tests/capture/test_internals.py fails
 
 import gc
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,21 +17,26 @@ from torch.utils import checkpoint
 class Unseen:
     """Hides our own ops from autograd and autocast, and from the user's modes and tensor subclasses."""
 
+    _spare: ClassVar[list[tuple[Any, ...]]] = []  # guards cost more to make than to enter
+
     def __enter__(self) -> None:
-        self._grad = torch.is_grad_enabled()
-        self._guards = (
-            torch._C._DisableTorchDispatch(),
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableAutocast(),
-        )
+        try:
+            self._guards = self._spare.pop()
+        except IndexError:
+            kinds = torch._C._DisableTorchDispatch, torch._C.DisableTorchFunction, torch._C._DisableAutocast
+            self._guards = tuple(kind() for kind in kinds)
         for guard in self._guards:
             guard.__enter__()
-        torch._C._set_grad_enabled(False)
+        self._grad = torch.is_grad_enabled()
+        if self._grad:
+            torch._C._set_grad_enabled(False)
 
     def __exit__(self, *_: object) -> None:
-        torch._C._set_grad_enabled(self._grad)
+        if self._grad:
+            torch._C._set_grad_enabled(True)
         for guard in reversed(self._guards):
             guard.__exit__(None, None, None)
+        self._spare.append(self._guards)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
@@ -52,8 +57,8 @@ def is_virtual_zero(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
-def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_norm(tensors)
+def norms(tensors: list[Tensor], dtype: torch.dtype | None) -> tuple[Tensor, ...]:
+    return torch._foreach_norm(tensors, dtype=dtype)
 
 
 def version(tensor: Tensor) -> int:

@@ -16,7 +16,6 @@ from . import host, moments, tensors
 from .tensors import implied_zeros, is_shard, stored_values
 
 SMALL = 32_768  # elements
-CPU_PIECE = 262_144
 DEVICE_PIECE = 8_388_608  # fewer, larger kernels; float32 still counts exactly up to 2**24
 MAX_WAITING = 524_288
 HIST_SAMPLE = 512
@@ -102,17 +101,21 @@ class Meter:
     def _add_large(self, values: Tensor, extras: Extras) -> None:
         first, size, quick = len(self.blocks), values.numel(), None
         if tensors.on_host(values) and not extras.bounds:
-            stride = moments.sample_stride(size, HIST_SAMPLE)
-            quick = host.of_chunks(moments.flat_chunks(values, CPU_PIECE), stride)
+            quick = host.of_large(values, moments.sample_stride(size, HIST_SAMPLE))
         if quick:
             self.blocks.append(Block([self.piece_count], size, {"moments": quick[0], "sample": quick[1]}))
             self.piece_count += 1
         else:
-            for chunk in moments.flat_chunks(values, CPU_PIECE if values.is_cpu else DEVICE_PIECE):
+            for chunk in moments.flat_chunks(values, host.PIECE if values.is_cpu else DEVICE_PIECE):
                 share = max(32, HIST_SAMPLE * len(chunk) // size)
                 self._reduce([self.piece_count], moments.working(chunk)[None], extras.bounds, share)
                 self.piece_count += 1
-        self.blocks[first].results.update(_shaped_results(values[None], extras))
+        if extras is PLAIN:
+            return
+        if quick and values.dtype in moments.WORKING:
+            self.blocks[first].results.update(_shaped_results_on_host(values, extras))
+        else:
+            self.blocks[first].results.update(_shaped_results(values[None], extras))
 
     def _add_zeros(self, count: int) -> None:
         row = [float(count if name in ("finite", "zeros") else name == "scale") for name in moments.FIELDS]
@@ -127,7 +130,7 @@ class Meter:
         stride = moments.sample_stride(width, sample)
         results: dict[str, Result]
         if tensors.on_host(rows):
-            array = np.from_dlpack(rows)
+            array = host.array(rows)
             results = {"moments": host.of_rows(array), "sample": array[:, ::stride].copy()}
         else:
             results = {"moments": moments.moments(rows), "sample": rows[:, ::stride].clone()}
@@ -139,11 +142,26 @@ class Meter:
 
 def _shaped_results(stack: Tensor, extras: Extras) -> dict[str, Result]:
     """The results that need the axes of the stacked tensors."""
-    results: dict[str, Tensor] = {}
+    results: dict[str, Result] = {}
     if extras is PLAIN or stack.element_size() == 1:  # 8-bit floats have no reductions
         return {}
     if extras.unit_axis is not None and stack.shape[extras.unit_axis + 1] <= MAX_UNITS:
-        results["peaks"] = moments.working(moments.unit_peaks(stack, extras.unit_axis + 1))
+        results["peaks"] = _kept(moments.working(moments.unit_peaks(stack, extras.unit_axis + 1)))
     if extras.spread and stack.ndim > 1 and stack.shape[1] > 1:
-        results["common"] = moments.batch_mean_norm(stack, 4 * CPU_PIECE if stack.is_cpu else DEVICE_PIECE)
-    return {name: result.numpy() if tensors.on_host(result) else result for name, result in results.items()}
+        most = 4 * host.PIECE if stack.is_cpu else DEVICE_PIECE
+        results["common"] = _kept(moments.batch_mean_norm(stack, most))
+    return results
+
+
+def _shaped_results_on_host(values: Tensor, extras: Extras) -> dict[str, Result]:
+    """The same for one large tensor of ordinary values."""
+    results: dict[str, Result] = {}
+    if extras.unit_axis is not None and values.shape[extras.unit_axis] <= MAX_UNITS:
+        results["peaks"] = host.unit_peaks(values, extras.unit_axis)
+    if extras.spread and values.shape[0] > 1:
+        results["common"] = np.array([host.batch_mean_norm(values)])
+    return results
+
+
+def _kept(result: Tensor) -> Result:
+    return result.numpy() if tensors.on_host(result) else result

@@ -9,13 +9,12 @@ from torch import Tensor
 
 # A row's values are scale * (centre + deviation); `total` and `norm` are those of the deviations.
 FIELDS = ("finite", "nan", "zeros", "low", "high", "scale", "centre", "total", "norm")
+WORKING = torch.float32, torch.float64
 
 
 def working(values: Tensor) -> Tensor:
     """The values in a float type that holds them, and their sums."""
-    if values.dtype is torch.float32 or values.dtype is torch.float64:
-        return values
-    return values.float()
+    return values if values.dtype in WORKING else values.float()
 
 
 def moments(rows: Tensor) -> Tensor:
@@ -45,10 +44,16 @@ def sample_stride(numel: int, most: int) -> int:
     return stride
 
 
+def in_memory_order(values: Tensor) -> Tensor:
+    """With its axes sorted so that a transposed or channels-last tensor is contiguous."""
+    if values.is_contiguous():
+        return values
+    return values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
+
+
 def flat_chunks(values: Tensor, most: int) -> Iterator[Tensor]:
     """All values, in any order, as vectors of at most `most`. Never copies more than that at once."""
-    if not values.is_contiguous():
-        values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
+    values = in_memory_order(values)
     if values.is_contiguous():
         flat = values.view(-1)
         yield from (flat[start : start + most] for start in range(0, values.numel(), most))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..faults import Notes
-from ..recording.samples import Key
+from ..recording.samples import Key, Kind
 from . import host, moments, tensors
 from .gauges import Number
 from .meter import Meter, Reading, Result
@@ -20,6 +20,7 @@ from .tensors import Unmeasurable, is_shard, local
 EXACT_UPDATE = 65_536  # elements; of a larger tensor only a subsample is copied before the step
 UPDATE_SAMPLE = 16_384
 FINGERPRINT = 256
+OF_PARAMETERS: tuple[Kind, ...] = "weight", "weight_grad", "update"
 ADDED_TO = -1  # in place of a used gradient's version, once a backward pass has added to it
 
 Fingerprint = dict[tuple[object, ...], Tensor]
@@ -30,6 +31,7 @@ class Parameter:
     name: str
     tensor: nn.Parameter
     selected: bool
+    keys: dict[Kind, Key]  # of its rows; made once, to spare the garbage collector
     optimizer: int | None = None  # the id of the one that last held it
     used: int | None = None  # the version of the gradient that a step used, while that is still in place
 
@@ -58,8 +60,12 @@ def parameters_of(
     """By id of the tensor, keeping what is known of each."""
     found = {}
     for name, tensor in named.items():
-        old = known.get(id(tensor))
-        found[id(tensor)] = old if old and old.name == name else Parameter(name, tensor, selects(name))
+        parameter = known.get(id(tensor))
+        if parameter is None or parameter.name != name:
+            parameter = Parameter(
+                name, tensor, selects(name), {kind: Key(name, kind) for kind in OF_PARAMETERS}
+            )
+        found[id(tensor)] = parameter
     return found
 
 
@@ -79,10 +85,10 @@ def measure(
         tensor, name = parameter.tensor, parameter.name
         try:
             facts = {"trainable": tensor.requires_grad, "bits": min(8 * tensor.element_size(), 64)}
-            key = Key(name, "weight")
+            key = parameter.keys["weight"]
             sheet.rows[key] = Row(key, sheet.meter.add(tensor, stable=True), facts)
             if gradients and tensor.grad is not None:
-                key = Key(name, "weight_grad")
+                key = parameter.keys["weight_grad"]
                 sheet.rows[key] = Row(key, sheet.meter.add(tensor.grad, stable=True))
                 (sheet.scaled.add if scaled else sheet.scaled.discard)(key)
         except Unmeasurable as reason:
@@ -121,7 +127,7 @@ def measure_updates(sheet: ParameterRows, skipped: Number = 0.0) -> None:
         for parameter, whole, piece in zip(taken.parameters, weights, pieces, strict=True):
             estimated = whole.numel() > EXACT_UPDATE
             reading = Reading(range(piece, piece + 1), shard=is_shard(parameter.tensor))
-            key, facts = Key(parameter.name, "update"), {"estimated": estimated}
+            key, facts = parameter.keys["update"], {"estimated": estimated}
             rows.append(Row(key, reading, facts, whole=estimated * whole.numel()))
     sheet.updates.append((rows, skipped))
 

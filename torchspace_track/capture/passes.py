@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -77,7 +77,7 @@ class Pass:
 
     meter: Meter | None
     stopwatch: Stopwatch | None = None
-    calls: Counter[str] = field(default_factory=Counter)
+    calls: dict[str, int] = field(default_factory=partial(defaultdict, int))
     returned: int = 0
     training: dict[str, bool] = field(default_factory=dict)  # the mode of each outermost module
     outputs: dict[int, Output] = field(default_factory=dict)

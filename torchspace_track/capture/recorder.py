@@ -99,7 +99,7 @@ class Recorder:
         with self._turn, Unseen():
             if timeline.step.optimizers:
                 timeline.end_step()
-            elif timeline.active and (timeline.step.trips or not timeline.last.optimizers):
+            elif timeline.active and (timeline.step.trips or not timeline.last_optimizers):
                 self._by_hand.end_step()
         self._after_step()
 

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from ..recording.samples import Key, Origin, Step
+from .parameters import OF_PARAMETERS
 from .sheet import Pooled
 from .tally import joined, merged
 
@@ -18,7 +19,6 @@ from .tally import joined, merged
 # Ranks with the same piece hold replicas, and () is the whole.
 Piece = tuple[int, ...]
 
-OF_PARAMETERS = ("weight", "weight_grad", "update")
 BEFORE_REDUCTION = ("input", "weights", "forward", "loss")  # phases in which a rank's NaN is its own
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 Every = int | Literal["auto"]
 
 DENSE_STEPS = 32  # most faults are there from the start
-BUDGET_SHARE = 0.003  # of a step's time, for samples; the every-step check has the rest of the 1%
+BUDGET_SHARE = 0.002  # of a step's time, for samples; the every-step check has the rest of the 1%
 BUDGET_SECONDS = 30e-6  # on top of that, or a tiny model would hardly be sampled at all
 MAX_INTERVAL_FOR_COST = 1024
 SAMPLES_PER_DOUBLING = 256  # of the run's length: 3,400 in a million steps

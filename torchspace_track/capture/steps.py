@@ -70,7 +70,7 @@ class Vitals:
 
 def numbers(step: OpenStep) -> Iterator[Tensor]:
     """What has to cross to the host besides the rows."""
-    values: list[Number | None] = [step.scale, *step.skipped, *step.learning_rates, *step.unreduced]
+    values: list[object] = [step.scale, *step.skipped, *step.learning_rates, *step.unreduced]
     values += [norms.values for group in (step.norms, *step.leftovers) for norms in group]
     for trip in step.trips:
         values += [gauge.norm for gauge in (*trip.inputs, trip.output, trip.output_gradient) if gauge]
@@ -121,7 +121,11 @@ class Recent:
 
     def spikes(self, now: Vitals) -> bool:
         for series, value in zip(self._series, (now.grad_norm, now.input_rms, now.output_rms), strict=True):
-            if value and len(series) >= SPIKE_MIN_STEPS and value > SPIKE_FACTOR * max(series):
+            if not value or len(series) < SPIKE_MIN_STEPS:
+                continue
+            if value > SPIKE_FACTOR * series[-1] and value > SPIKE_FACTOR * max(
+                series
+            ):  # the cheap test first
                 return True
         return False
 

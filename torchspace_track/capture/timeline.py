@@ -9,7 +9,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..faults import Notes
-from ..recording.samples import Key
 from . import names
 from . import parameters as weights
 from .forward import Forward
@@ -49,7 +48,8 @@ class Timeline:
         self.parameters: dict[int, Parameter] = {}  # by id of the tensor
         self.optimizers: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
         self.step = OpenStep(first_step, False)
-        self.last = OpenStep(first_step - 1, False)  # without its measurements
+        self.last_optimizers: list[int] = []  # of the step before
+        self.last_stepped: set[str] = set()
         self._model, self._selects = weakref.ref(model), selects
         self._mark = time.perf_counter(), 0.0
         self._sight_checked = False
@@ -111,7 +111,7 @@ class Timeline:
         self.schedule.ended(
             step.number, step.optimizers, step.sampled, now[0] - before[0], now[1] - before[1]
         )
-        self.last = OpenStep(step.number, False, optimizers=step.optimizers, stepped=step.stepped)
+        self.last_optimizers, self.last_stepped = step.optimizers, step.stepped
         self.begin_step(step.number + 1)
 
     def begin_step(self, number: int) -> None:
@@ -128,12 +128,12 @@ class Timeline:
 
     def _complete(self, rows: ParameterRows) -> None:
         """Add the weights that belong to an optimizer whose turn it was not."""
-        idle = [each for each in self.parameters.values() if Key(each.name, "weight") not in rows.rows]
+        idle = [each for each in self.parameters.values() if each.keys["weight"] not in rows.rows]
         weights.measure(rows, idle, self.notes, scaled=False, gradients=False)
         groups = [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
         held = {id(tensor) for group in groups for tensor in group["params"]}
         for key, parameter in self.parameters.items():
-            if row := rows.rows.get(Key(parameter.name, "weight")):
+            if row := rows.rows.get(parameter.keys["weight"]):
                 row.facts["optimized"] = key in held or not groups
 
     def _check_sight(self) -> None:

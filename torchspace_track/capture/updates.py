@@ -121,9 +121,9 @@ class Updates:
         with timeline.turn, Unseen():
             if id(optimizer) in timeline.step.optimizers:
                 timeline.end_step()
-            step, gradients = timeline.step, gradients_of(held)
+            step = timeline.step
             if not step.optimizers:
-                if not step.trips and (not gradients or self._is_late(optimizer, gradients)):
+                if not step.trips and not self._makes_a_step(optimizer, held):
                     return
                 step.fingerprint = step.parameters = None  # what was kept in case of an update by hand
             timeline.end_pass()
@@ -139,7 +139,7 @@ class Updates:
                 step.scale = self._scale[1]
             scaled = getattr(optimizer, "grad_scale", None) is not None  # a fused one unscales by itself
             if not step.has_all_norms:
-                step.norms += gradient_norms(gradients, scaled=scaled)
+                step.norms += gradient_norms(gradients_of(held), scaled=scaled)
                 step.vitals = None
             if step.parameters is None and (step.sampled or timeline.results.alarms(step)):
                 step.parameters = ParameterRows()
@@ -147,11 +147,12 @@ class Updates:
                 self._measure(step.parameters, optimizer, held, scaled)
                 weights.snapshot(step.parameters, [] if skipped else held)
 
-    def _is_late(self, optimizer: Optimizer, gradients: list[tuple[str, Tensor]]) -> bool:
-        """Whether it belongs with the optimizers whose step has just ended, and shares their parameters."""
-        last, alive = self._timeline.last, self._timeline.optimizers
-        companions = id(optimizer) not in last.optimizers and all(key in alive for key in last.optimizers)
-        return companions and last.stepped.issuperset(dict(gradients))
+    def _makes_a_step(self, optimizer: Optimizer, held: list[Parameter]) -> bool:
+        """Not without gradients, nor if it belongs with the optimizers that have just stepped the same."""
+        gradients = dict(gradients_of(held))
+        last, alive = self._timeline.last_optimizers, self._timeline.optimizers
+        companions = id(optimizer) not in last and all(key in alive for key in last)
+        return bool(gradients) and not (companions and self._timeline.last_stepped.issuperset(gradients))
 
     def _measure(
         self, rows: ParameterRows, optimizer: Optimizer, held: list[Parameter], scaled: bool
