@@ -12,7 +12,10 @@ import pandas as pd
 import pytest
 
 from torchspace_track import load
+from torchspace_track.faults import Notes
+from torchspace_track.publishing.scribe import Occasion, Scribe
 from torchspace_track.recording import layout
+from torchspace_track.recording.journal import Journal
 from torchspace_track.recording.lock import InUseError
 from torchspace_track.recording.result import Summary
 from torchspace_track.recording.samples import COLUMNS, Origin, Step
@@ -257,3 +260,17 @@ def test_a_live_recording_reads_whole_while_its_parts_are_merged(child):
         assert not recording.notes
         seen = len(recording.steps)
     assert process.returncode == 0
+
+
+def test_without_a_new_sample_the_panel_is_refreshed_less_often(clock):
+    notes, summary = Notes(), Summary(graph=graph_of(LAYERS))
+    journal = Journal(Path("run"), "")
+    scribe, refreshed = Scribe(journal, None, notes, []), []
+    for second in range(1, 130):
+        clock.seconds = second
+        sample = sample_of(second, keys_of(LAYERS)) if second in (1, 70) else None
+        scribe.write([(Step(second, second), sample)], summary, Occasion.TICK)
+        refreshed += [second] * bool(scribe.publish(summary, Occasion.TICK))
+    assert refreshed == [3, 63, 83]
+    assert scribe.publish(summary, Occasion.FLUSH).pulse.step.step == 129
+    journal.close()

@@ -43,6 +43,8 @@ class Scribe:
         # A step is on disk within 10 s.
         self._writing = Pace(3, 1 / 4, 10, first=3)
         self._publishing = Pace(20, 1 / 5, 600, first=3)
+        self._refreshing = Pace(60, 1 / 5, 600, first=3)  # while there is no new sample to show
+        self._shown: Sample | None = None
         longest = max([tracker.part_seconds for tracker in trackers] or [Tracker.part_seconds])
         self._sealing = Pace(20, 1 / 4, longest, first=3)
 
@@ -86,6 +88,11 @@ class Scribe:
         if self._step is None and occasion < Occasion.FLUSH:
             return None
         self._publishing.done()
+        stale = self._sample is self._shown and not self._refreshing.due()
+        if stale and occasion < Occasion.FLUSH and not alarmed:
+            return None
+        self._refreshing.done()
+        self._shown = self._sample
         wanted = occasion is Occasion.END or (self._tracked and (alarmed or occasion is Occasion.FLUSH))
         sealing = self._unsealed and (wanted or self._sealing.due())
         if sealing:
