@@ -31,6 +31,22 @@ def floor(workload, optimizer):
     return after_step
 
 
+def bare_check(workload, optimizer):
+    """The least for our every-step check: its norms, with no guard, no rule and nothing stored."""
+    weights = list(workload.model.parameters())
+
+    def norm(tensor):
+        return torch.linalg.vector_norm(tensor.detach()).item() if tensor.is_floating_point() else None
+
+    def on_output(module, args, output):
+        output = getattr(output, "logits", output)
+        norm(args[0]), norm(output)
+        output.register_hook(lambda gradient: norm(gradient) and None)
+
+    workload.model.register_forward_hook(on_output)
+    return lambda: [each.item() for each in torch._foreach_norm([weight.grad for weight in weights])]
+
+
 def ours(workload, optimizer, every):
     """With MLflow on SQLite in this process, so that the server's work is charged to us too."""
     import mlflow
@@ -78,7 +94,12 @@ def torchlens(workload, optimizer):
     return lambda: current.__setitem__(0, next(steps))
 
 
-AT_DEFAULT = {"plain": plain, "plain again": plain, "ours, default": partial(ours, every="auto")}
+AT_DEFAULT = {
+    "plain": plain,
+    "plain again": plain,
+    "bare check": bare_check,
+    "ours, default": partial(ours, every="auto"),
+}
 AT_EVERY_STEP = {
     "plain": plain,
     "plain again": plain,

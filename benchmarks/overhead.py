@@ -32,7 +32,7 @@ from benchmarks.contenders import AT_DEFAULT, AT_EVERY_STEP
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
 from torchspace_track import Watcher
 
-TURN = 0.1  # seconds, or one step
+TURN = 0.1  # seconds of plain training, or one step
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Race:
     share: float  # of --seconds
 
 
-RACES = {"default": Race(AT_DEFAULT, 32, 1), "every-step": Race(AT_EVERY_STEP, 4, 0.2)}
+RACES = {"default": Race(AT_DEFAULT, 32, 1), "every-step": Race(AT_EVERY_STEP, 4, 0.1)}
 
 
 def contend(pipe, folder, name, attach):
@@ -92,23 +92,24 @@ def run(race, name, seconds):
             processes.append(context.Process(target=contend, args=arguments, daemon=True))
             processes[-1].start()
             theirs.close()
-        before = {label: turn(label, race.warm_up - 2) for label in pipes}
-        start = {label: turn(label, 2) for label in pipes}
-        step = {label: (start[label] - before[label])[0] / 2 for label in pipes}
-        steps = {label: max(1, round(TURN / step[label])) for label in pipes}
-        turns = max(1, round(seconds * race.share / (steps["plain"] * step["plain"])))
+        before = {label: turn(label, race.warm_up // 2) for label in pipes}
+        start = {label: turn(label, race.warm_up // 2) for label in pipes}
+        step = (start["plain"] - before["plain"])[0] / (race.warm_up // 2)
+        # The same for all: a turn starts with cold caches, and publishing is spread over the steps.
+        steps = max(1, round(TURN / step))
+        turns = max(1, round(seconds * race.share / (steps * step)))
         for _ in range(turns):
-            end = {label: turn(label, steps[label]) for label in random.sample(list(pipes), len(pipes))}
+            end = {label: turn(label, steps) for label in random.sample(list(pipes), len(pipes))}
         for pipe, process in zip(pipes.values(), processes, strict=True):
             pipe.send(0)
             process.join()
-    return {label: (end[label] - start[label]) / (turns * steps[label]) for label in pipes}
+    return {label: (end[label] - start[label]) / (turns * steps) for label in pipes}
 
 
 @click.command()
 @click.option("--workload", "names", multiple=True, type=click.Choice([*WORKLOADS, *GPU_WORKLOADS]))
 @click.option("--race", "races", multiple=True, default=list(RACES), type=click.Choice(list(RACES)))
-@click.option("--seconds", default=60.0, help="Of plain training, for each workload at default sampling.")
+@click.option("--seconds", default=140.0, help="Of plain training, for each workload at default sampling.")
 def main(names, races, seconds):
     """Print a Markdown table for default sampling, and one for sampling every step."""
     names = names or [*WORKLOADS, *(GPU_WORKLOADS if torch.cuda.is_available() else ())]

@@ -38,8 +38,11 @@ class Block(nn.Sequential):
         return x + 0.01 * super().forward(x)
 
 
-def microseconds_a_module(modules):
-    """Ours alone, in CPU time: watch() and the first step, a sampled step, an unsampled one, and close()."""
+def microseconds_a_module(modules, rounds):
+    """CPU time of a plain step, and what is added to the first, a sampled one, another, and other threads.
+
+    These are means, as a median would leave out the garbage collector wherever it seldom runs.
+    """
     blocks = (Block(nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh()) for _ in range(modules // 4))
     model, x = nn.Sequential(*blocks), torch.randn(4, 8)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -50,17 +53,18 @@ def microseconds_a_module(modules):
         optimizer.step()
 
     def timed(work):
-        began = time.process_time()
+        began = time.thread_time()
         work()
-        return (time.process_time() - began) * 1e6 / modules
+        return (time.thread_time() - began) * 1e6 / modules
 
-    plain = statistics.median(timed(step) for _ in range(5))
+    plain = statistics.mean([timed(step) for _ in range(1 + rounds)][1:])
     with tempfile.TemporaryDirectory() as folder:
-        watchers = []
+        watchers, elsewhere = [], time.process_time() - time.thread_time()
         first = timed(lambda: (watchers.append(torchspace_track.watch(model, folder, every=3)), step()))
-        later = [timed(step) - plain for _ in range(15)]
-        closing = timed(watchers[0].close)
-    return plain, first - plain, statistics.median(later[2::3]), statistics.median(later[::3]), closing
+        later = [timed(step) - plain for _ in range(3 * rounds)]
+        watchers[0].close()
+    writing = (time.process_time() - time.thread_time() - elsewhere) * 1e6 / modules / (1 + rounds)
+    return plain, first - plain, statistics.mean(later[2::3]), statistics.mean(later[1::3]), writing
 
 
 def import_seconds(statement):
@@ -75,8 +79,9 @@ if __name__ == "__main__":
     for name in ("resnet18", "gpt2"):
         plain, ours = memory(name, False), memory(name, True)
         print(f"{name}: tensors peak at {plain / 1e6:.0f} MB, and {ours / plain:.3f} times that at every=1")
-    print("modules: plain step, first step, sampled step, unsampled step, close (microseconds a module)")
-    for modules in (200, 2000, 20_000):
-        print(f"{modules}:", ", ".join(f"{value:.0f}" for value in microseconds_a_module(modules)))
+    print("modules: plain step, first step, sampled step, unsampled step, writing a sample (µs a module)")
+    microseconds_a_module(200, rounds=1)  # imports and first calls
+    for modules, rounds in ((200, 200), (2000, 25), (20_000, 6)):
+        print(f"{modules}:", ", ".join(f"{value:.0f}" for value in microseconds_a_module(modules, rounds)))
     for statement in ("import torchspace_track", "from torchspace_track import watch"):
         print(f"{statement}: {import_seconds(statement):.3f} s after torch")
