@@ -39,10 +39,9 @@ TURN = 0.1  # seconds of plain training, or one step
 class Race:
     contenders: dict
     warm_up: int  # steps
-    share: float  # of --seconds
 
 
-RACES = {"default": Race(AT_DEFAULT, 32, 1), "every-step": Race(AT_EVERY_STEP, 4, 0.1)}
+RACES = {"default": Race(AT_DEFAULT, 32), "every-step": Race(AT_EVERY_STEP, 4)}
 
 
 def contend(pipe, folder, name, attach):
@@ -97,8 +96,9 @@ def run(race, name, seconds):
         step = (start["plain"] - before["plain"])[0] / (race.warm_up // 2)
         # The same for all: a turn starts with cold caches, and publishing is spread over the steps.
         steps = max(1, round(TURN / step))
-        turns = max(1, round(seconds * race.share / (steps * step)))
-        for _ in range(turns):
+        turns, deadline = 0, time.monotonic() + seconds
+        while not turns or time.monotonic() < deadline:
+            turns += 1
             end = {label: turn(label, steps) for label in random.sample(list(pipes), len(pipes))}
         for pipe, process in zip(pipes.values(), processes, strict=True):
             pipe.send(0)
@@ -109,7 +109,7 @@ def run(race, name, seconds):
 @click.command()
 @click.option("--workload", "names", multiple=True, type=click.Choice([*WORKLOADS, *GPU_WORKLOADS]))
 @click.option("--race", "races", multiple=True, default=list(RACES), type=click.Choice(list(RACES)))
-@click.option("--seconds", default=140.0, help="Of plain training, for each workload at default sampling.")
+@click.option("--seconds", default=300.0, help="For each workload and race, shared among the contenders.")
 def main(names, races, seconds):
     """Print a Markdown table for default sampling, and one for sampling every step."""
     names = names or [*WORKLOADS, *(GPU_WORKLOADS if torch.cuda.is_available() else ())]

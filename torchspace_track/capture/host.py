@@ -18,8 +18,8 @@ from . import moments
 
 Array = NDArray[Any]
 
-BLOCK = 1024  # longer float32 sums lose digits, and would make BLAS start threads
-CHUNK = 128 * BLOCK  # stays in a core's own cache from the first reduction to the last
+BLOCK = 4096  # longer float32 sums lose digits, and would make BLAS start threads
+CHUNK = 32 * BLOCK  # stays in a core's own cache from the first reduction to the last
 PIECE = 2 * CHUNK  # the most that is copied at once
 GLANCE = 16  # one example in so many is searched first for each unit's positive value
 SAFE_RANGE = 1e-14, 1e14  # float32 squares neither vanish nor overflow
@@ -64,41 +64,43 @@ def of_rows(rows: Array) -> Array:
 @np.errstate(all="ignore")
 def of_large(values: Tensor, stride: int) -> tuple[Array, Array] | None:
     """One row of FIELDS, and every `stride`th value. None if the values are not ordinary."""
-    zeros, count = 0, 0
-    lows, highs, sums, squares, samples = [], [], [], [], []
+    count, zeros, total, squares, low, high = 0, 0, 0.0, 0.0, math.inf, -math.inf
+    samples = []
     for vector in _vectors(values):
         for start in range(0, len(vector), CHUNK):
             chunk = vector[start : start + CHUNK]
             for blocks in _blocks(chunk):
-                squares.append(_squares(blocks))
-                sums.append(_sums(blocks))
-            lows.append(np.minimum.reduce(chunk))
-            highs.append(np.maximum.reduce(chunk))
+                squares += _total(_squares(blocks))
+                total += _total(_sums(blocks))
+            if not math.isfinite(squares):
+                return None
+            low, high = min(low, float(np.minimum.reduce(chunk))), max(high, float(np.maximum.reduce(chunk)))
             zeros += int(np.count_nonzero(chunk == 0))
         samples.append(vector[-count % stride :: stride].copy())
         count += len(vector)
-    square = _total(squares)
-    if not math.isfinite(square):  # Python's min and max could pass over a NaN
-        return None
-    row = _fields(count, zeros, float(min(lows)), float(max(highs)), _total(sums), square)
-    return (np.array([row], np.float64), np.concatenate(samples)[None]) if row else None
+    row = _fields(count, zeros, low, high, total, squares)
+    sample = samples[0] if len(samples) == 1 else np.concatenate(samples)
+    return (np.array([row], np.float64), sample[None]) if row else None
 
 
 @np.errstate(all="ignore")
 def norm(values: Tensor) -> float:
     """Right at any size. torch's own is percents wrong over tens of millions of float32 values."""
-    return math.sqrt(_total([_squares(blocks) for vector in _vectors(values) for blocks in _blocks(vector)]))
+    parts = [_total(_squares(blocks)) for vector in _vectors(values) for blocks in _blocks(vector)]
+    return math.sqrt(sum(parts))
 
 
 def unit_peaks(values: Tensor, axis: int) -> Array:
     """For each unit a value that is positive if any is. Most show one early, and are not read further."""
-    peaks = _peaks(values[: 1 + len(values) // GLANCE] if axis else values, axis)
-    silent = np.flatnonzero(peaks <= 0)
-    if len(silent) * GLANCE > peaks.size:
-        return _peaks(values, axis)
-    if len(silent):
-        peaks[0, silent] = _peaks(values.index_select(axis, torch.from_numpy(silent)), axis)
-    return peaks
+    whole = array(values)
+    others = (*range(axis), *range(axis + 1, whole.ndim))
+    peaks: Array = np.maximum.reduce(whole[: 1 + len(whole) // GLANCE] if axis else whole, others)
+    if np.minimum.reduce(peaks) <= 0:
+        silent = np.flatnonzero(peaks <= 0)
+        if len(silent) * GLANCE > len(peaks):
+            return moments.unit_peaks(values[None], axis + 1).numpy()
+        peaks[silent] = np.maximum.reduce(whole[(slice(None),) * axis + (silent,)], others)
+    return peaks[None]
 
 
 def batch_mean_norm(values: Tensor) -> float:
@@ -112,10 +114,6 @@ def batch_mean_norm(values: Tensor) -> float:
 def count_true(rows: Array) -> list[int]:
     """Row by row, which is many times quicker than along an axis."""
     return list(map(np.count_nonzero, rows))
-
-
-def _peaks(values: Tensor, axis: int) -> Array:
-    return moments.working(moments.unit_peaks(values[None], axis + 1)).numpy()
 
 
 def _vectors(values: Tensor) -> Iterator[Array]:
@@ -142,8 +140,8 @@ def _squares(blocks: Array) -> Any:
     return blocks @ blocks.swapaxes(-1, -2)
 
 
-def _total(parts: list[Array]) -> float:
-    return float(np.add.reduce(np.concatenate(parts), None, np.float64))
+def _total(of_blocks: Array) -> float:
+    return float(sum(of_blocks.ravel().tolist()))
 
 
 def _fields(
