@@ -38,7 +38,7 @@ def stats_table(samples: Sequence[Sample]) -> pa.Table:
         return STATS.empty_table()
     keys = []
     for shared, group in groupby(samples, lambda sample: sample.keys):
-        columns = list(zip(*shared, strict=True)) or [()] * len(_KEY)
+        columns = [[key[field] for key in shared] for field in range(len(_KEY))]
         keys += [pa.table(columns, schema=_KEY)] * len(list(group))
     step = np.repeat([sample.step for sample in samples], [len(sample.keys) for sample in samples])
     values = (np.concatenate([sample.columns[name] for sample in samples]) for name in COLUMNS)
