@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from torchspace_track.capture import internals
@@ -19,12 +20,12 @@ def test_unseen_hides_ops_from_modes_autocast_and_autograd():
     assert product.dtype is torch.float32 and not product.requires_grad and torch.is_grad_enabled()
 
 
-def test_unseen_can_be_nested_and_entered_again():
-    class Counts(TorchFunctionMode):
+def test_unseen_hides_ops_from_dispatch_modes_every_time_and_when_nested():
+    class Counts(TorchDispatchMode):
         calls = 0
 
-        def __torch_function__(self, function, _, args=(), kwargs=None):
-            self.calls += function is torch.mm
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+            self.calls += function is torch.ops.aten.mm.default
             return function(*args, **(kwargs or {}))
 
     x = torch.ones(2, 2, requires_grad=True)

@@ -177,3 +177,12 @@ def test_a_fault_in_capture_is_one_warning_and_a_note(watch, forgiving, monkeypa
     (note,) = watcher.recording.notes
     assert note.fault and (note.step, note.last_step) == (1, 2)
     assert {"activation", "gradient", "update"} <= {key[1] for key in rows_of(watcher.recording, 3)}
+
+
+@pytest.mark.parametrize("batch", [4, 8192])
+def test_our_own_reductions_stay_out_of_the_graph(watch, batch):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    watcher = watch(model)
+    train(model, 2, None, lambda model: model(torch.randn(batch, 8)).sum())
+    kinds = [node.kind for node in watcher.recording.graph.nodes]
+    assert kinds.count("module") == 4 and "op" not in kinds

@@ -6,7 +6,7 @@ They run inside the recorder's guards, and tests/capture/test_internals.py fails
 import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,26 +17,21 @@ from torch.utils import checkpoint
 class Unseen:
     """Hides our own ops from autograd and autocast, and from the user's modes and tensor subclasses."""
 
-    _spare: ClassVar[list[tuple[Any, ...]]] = []  # guards cost more to make than to enter
-
     def __enter__(self) -> None:
-        try:
-            self._guards = self._spare.pop()
-        except IndexError:
-            kinds = torch._C._DisableTorchDispatch, torch._C.DisableTorchFunction, torch._C._DisableAutocast
-            self._guards = tuple(kind() for kind in kinds)
+        self._grad = torch.is_grad_enabled()
+        self._guards = (  # made anew each time, as the first works only once
+            torch._C._DisableTorchDispatch(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableAutocast(),
+        )
         for guard in self._guards:
             guard.__enter__()
-        self._grad = torch.is_grad_enabled()
-        if self._grad:
-            torch._C._set_grad_enabled(False)
+        torch._C._set_grad_enabled(False)
 
     def __exit__(self, *_: object) -> None:
-        if self._grad:
-            torch._C._set_grad_enabled(True)
+        torch._C._set_grad_enabled(self._grad)
         for guard in reversed(self._guards):
             guard.__exit__(None, None, None)
-        self._spare.append(self._guards)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
