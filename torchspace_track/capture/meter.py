@@ -142,15 +142,14 @@ class Meter:
 
 def _shaped_results(stack: Tensor, extras: Extras) -> dict[str, Result]:
     """The results that need the axes of the stacked tensors."""
-    results: dict[str, Result] = {}
+    results: dict[str, Tensor] = {}
     if extras is PLAIN or stack.element_size() == 1:  # 8-bit floats have no reductions
         return {}
     if extras.unit_axis is not None and stack.shape[extras.unit_axis + 1] <= MAX_UNITS:
-        results["peaks"] = _kept(moments.working(moments.unit_peaks(stack, extras.unit_axis + 1)))
+        results["peaks"] = moments.working(moments.unit_peaks(stack, extras.unit_axis + 1))
     if extras.spread and stack.ndim > 1 and stack.shape[1] > 1:
-        most = 4 * host.PIECE if stack.is_cpu else DEVICE_PIECE
-        results["common"] = _kept(moments.batch_mean_norm(stack, most))
-    return results
+        results["common"] = moments.batch_mean_norm(stack, 4 * host.PIECE if stack.is_cpu else DEVICE_PIECE)
+    return {name: result.numpy() if tensors.on_host(result) else result for name, result in results.items()}
 
 
 def _shaped_results_on_host(values: Tensor, extras: Extras) -> dict[str, Result]:
@@ -161,7 +160,3 @@ def _shaped_results_on_host(values: Tensor, extras: Extras) -> dict[str, Result]
     if extras.spread and values.shape[0] > 1:
         results["common"] = np.array([host.batch_mean_norm(values)])
     return results
-
-
-def _kept(result: Tensor) -> Result:
-    return result.numpy() if tensors.on_host(result) else result

@@ -123,9 +123,8 @@ class Recent:
         for series, value in zip(self._series, (now.grad_norm, now.input_rms, now.output_rms), strict=True):
             if not value or len(series) < SPIKE_MIN_STEPS:
                 continue
-            if value > SPIKE_FACTOR * series[-1] and value > SPIKE_FACTOR * max(
-                series
-            ):  # the cheap test first
+            # The last step alone rules out nearly every spike, and spares the search for the largest.
+            if value > SPIKE_FACTOR * series[-1] and value > SPIKE_FACTOR * max(series):
                 return True
         return False
 
