@@ -177,3 +177,22 @@ def test_the_norms_of_large_and_small_tensors_agree_with_float64(watch, steps, r
     step = steps[1]
     found = [step.grad_norm, step.input_rms, step.output_rms, step.output_grad_rms]
     assert found == pytest.approx([gradients.double().norm().item(), *rms], rel=1e-4)
+
+
+@pytest.mark.parametrize("end", ["as it is", "changed in place", "a constant", "another tensor"])
+def test_a_sampled_step_gives_the_same_check_as_any_other(watch, steps, end):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            output = self[0](x)
+            if end == "another tensor":
+                return output * 3
+            return output if end == "as it is" else output.mul_(3 * (end != "a constant")).add_(1)
+
+    model, x, slopes = Model(nn.Linear(8, 300)), torch.randn(200, 8), torch.randn(200, 300)
+    watcher = watch(model, 2, include=["0"])
+    train(model, 4, torch.optim.SGD(model.parameters(), lr=0), lambda model: (model(x) * slopes).sum())
+    watcher.flush()
+    assert steps[2].sampled and not steps[3].sampled
+    expected = [values.square().mean().sqrt().item() for values in (model(x), slopes)]
+    for step in (steps[2], steps[3]):
+        assert [step.output_rms, step.output_grad_rms] == pytest.approx(expected, rel=1e-5)

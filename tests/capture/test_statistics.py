@@ -131,6 +131,29 @@ def test_spread_and_saturation(width):
     assert row["saturated_frac"] == pytest.approx((values.abs() > 0.98).double().mean().item(), abs=1e-5)
 
 
+LAYOUTS = {
+    "plain": lambda values: values,
+    "channels last": lambda values: values.to(memory_format=torch.channels_last),
+    "batch second": lambda values: values.transpose(0, 1).contiguous().transpose(0, 1),
+    "with gaps": lambda values: values.repeat(1, 1, 1, 2)[..., : values.shape[-1]],
+    "float64": lambda values: values.double(),
+    "bfloat16": lambda values: values.bfloat16(),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "shape", [(2, 7, 99, 101), (9, 4, 32, 32), (33, 5, 41, 43), (100, 3, 37, 37), (900, 2, 5, 7)], ids=str
+)
+def test_a_large_batch_is_measured_alike_in_any_shape_and_layout(shape, layout):
+    values = LAYOUTS[layout]((torch.randn(shape[1:]) + torch.randn(shape) + 2).relu())
+    values[-1, -1, -1, -2:] = torch.tensor([-20.0, 30.0])
+    row, exact = measure(values, extras=Extras(1, spread=True)), values.double()
+    assert_agrees(row, statistics(values))
+    spread = (exact.var(0, correction=0).mean() / exact.square().mean()).sqrt()
+    assert row["spread"] == pytest.approx(spread.item(), rel=1e-4)
+
+
 def test_a_measured_tensor_can_still_be_resized():
     values = torch.randn(4, 10_000)
     measure(values, extras=Extras(0, True))

@@ -39,9 +39,9 @@ class Backward:
             self._begin()
         if not timeline.join(trip):
             return
-        if main and (self._accumulates or trip.output_gradient is None):
-            trip.output_gradient = gauge(gradient, estimate=True)
         step = timeline.step
+        if main and (self._accumulates or trip.output_gradient is None):
+            trip.output_gradient = gauge(gradient, estimate=True, meter=step.gradient_meter)
         if keys and step.sampled:
             step.gradient_meter = step.gradient_meter or Meter()
             try:

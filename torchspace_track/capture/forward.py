@@ -168,7 +168,7 @@ class Forward:
         if learns and not reachable and not trip.site.root and len(current.frozen) < MAX_CALLS:
             current.frozen.append(trip)
         if found:
-            trip.output = gauge(found[0], estimate=True)
+            trip.output = gauge(found[0], estimate=True, meter=trip.meter)
             if trip.output and not math.isfinite(self.suspects.peek(trip, trip.output)):
                 trip.origin = self.suspects.in_forward(trip, found[0])
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from . import host, internals, moments, tensors
+from .meter import Meter
 
 Number = float | Tensor  # a tensor stays on its device until the step is read back
 
@@ -32,7 +33,7 @@ class Norms(NamedTuple):
     scaled: bool  # whether they still carry the loss scale
 
 
-def gauge(tensor: Tensor, *, estimate: bool = False) -> Gauge | None:
+def gauge(tensor: Tensor, *, estimate: bool = False, meter: Meter | None = None) -> Gauge | None:
     """The norm of a model's input, output or output gradient. Masks of -inf are left out, on the host."""
     try:
         values = tensors.stored_values(tensor)
@@ -43,6 +44,8 @@ def gauge(tensor: Tensor, *, estimate: bool = False) -> Gauge | None:
     if estimate and count > OUTPUT_IN_FULL:
         values = next(moments.flat_chunks(values, count))[:: moments.sample_stride(count, OUTPUT_SAMPLE)]
         count = len(values)
+    elif meter is not None and (known := meter.known_norm(tensor)):
+        return Gauge(known, count)
     size = _norm(values)
     if isinstance(size, float) and size == math.inf:  # the squares may just have overflowed
         size = vector_norm(values.double().nan_to_num(math.nan, math.inf, 0.0)).item()

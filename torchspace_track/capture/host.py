@@ -5,7 +5,7 @@ cheaper than torch's, and it counts zeros without a float temporary.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from . import moments
 Array = NDArray[Any]
 
 BLOCK = 4096  # longer float32 sums lose digits, and would make BLAS start threads
-CHUNK = 32 * BLOCK  # stays in a core's own cache from the first reduction to the last
+HEIGHT = 32  # rows of a chunk, at most
+CHUNK = HEIGHT * BLOCK  # stays in a core's own cache from the first reduction to the last
 PIECE = 2 * CHUNK  # the most that is copied at once
 GLANCE = 16  # one example in so many is searched first for each unit's positive value
 SAFE_RANGE = 1e-14, 1e14  # float32 squares neither vanish nor overflow
@@ -62,32 +63,40 @@ def of_rows(rows: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def of_large(values: Tensor, stride: int) -> tuple[Array, Array] | None:
-    """One row of FIELDS, and every `stride`th value. None if the values are not ordinary."""
-    count, zeros, total, squares, low, high = 0, 0, 0.0, 0.0, math.inf, -math.inf
+def of_large(values: Tensor, stride: int, spread: bool) -> dict[str, Array] | None:
+    """One row of FIELDS, and every `stride`th value. None if the values are not ordinary.
+
+    With `spread`, long examples are added up first, which gives `moments.batch_mean_norm` on the way.
+    """
+    batch = len(values) if spread and _has_long_examples(values) else 1
+    count, zeros, total, squares, common = 0, 0, 0.0, 0.0, 0.0
+    extremes: list[float] = []
     samples = []
     for vector in _vectors(values):
-        for start in range(0, len(vector), CHUNK):
-            chunk = vector[start : start + CHUNK]
-            for blocks in _blocks(chunk):
-                squares += _total(_squares(blocks))
-                total += _total(_sums(blocks))
-            if not math.isfinite(squares):
-                return None
-            low, high = min(low, float(np.minimum.reduce(chunk))), max(high, float(np.maximum.reduce(chunk)))
-            zeros += int(np.count_nonzero(chunk == 0))
+        for strip in _strips(vector.reshape(batch, -1)):
+            sums = []
+            for chunk in strip:
+                squares += _total(_squares, chunk)
+                if not math.isfinite(squares):
+                    return None
+                extremes += float(np.minimum.reduce(chunk, None)), float(np.maximum.reduce(chunk, None))
+                zeros += _count_zeros(chunk)
+                sums.append(np.add.reduce(chunk) if batch > 1 else chunk)
+            summed: Any = np.sum(sums, 0, np.float64) if len(sums) > 1 else sums[0]
+            total += _total(_sums, summed)
+            common += _total(_squares, summed) if batch > 1 else 0
         samples.append(vector[-count % stride :: stride].copy())
         count += len(vector)
-    row = _fields(count, zeros, low, high, total, squares)
-    sample = samples[0] if len(samples) == 1 else np.concatenate(samples)
-    return (np.array([row], np.float64), sample[None]) if row else None
+    if not (row := _fields(count, zeros, min(extremes), max(extremes), total, squares)):
+        return None
+    results = {"moments": np.array([row], np.float64), "sample": np.concatenate(samples)[None]}
+    return results | {"common": np.array([math.sqrt(common / batch)])} if batch > 1 else results
 
 
 @np.errstate(all="ignore")
 def norm(values: Tensor) -> float:
     """Right at any size. torch's own is percents wrong over tens of millions of float32 values."""
-    parts = [_total(_squares(blocks)) for vector in _vectors(values) for blocks in _blocks(vector)]
-    return math.sqrt(sum(parts))
+    return math.sqrt(sum([_total(_squares, vector) for vector in _vectors(values)]))
 
 
 def unit_peaks(values: Tensor, axis: int) -> Array:
@@ -103,14 +112,6 @@ def unit_peaks(values: Tensor, axis: int) -> Array:
     return peaks[None]
 
 
-def batch_mean_norm(values: Tensor) -> float:
-    """The norm that the tensor would have if every example were the batch's mean."""
-    batch = values.shape[0]
-    parts = math.ceil(values.numel() / batch / PIECE)
-    slabs = values.chunk(parts, 1) if parts > 1 else [values]
-    return math.hypot(*[norm(slab.sum(0)) for slab in slabs]) / math.sqrt(batch)
-
-
 def count_true(rows: Array) -> list[int]:
     """Row by row, which is many times quicker than along an axis."""
     return list(map(np.count_nonzero, rows))
@@ -122,6 +123,20 @@ def _vectors(values: Tensor) -> Iterator[Array]:
         yield array(dense).reshape(-1)
     else:
         yield from (array(moments.working(chunk)) for chunk in moments.flat_chunks(values, PIECE))
+
+
+def _has_long_examples(values: Tensor) -> bool:
+    """Whether `_vectors` gives one example after the other, each of a block or more."""
+    whole = values.dtype in moments.WORKING and moments.in_memory_order(values).is_contiguous()
+    return whole and values.stride(0) == values.numel() // len(values) >= BLOCK
+
+
+def _strips(rows: Array) -> Iterator[list[Array]]:
+    """Cuts a matrix into strips of whole columns, and each of those into chunks."""
+    height, width = rows.shape
+    step = max(HEIGHT // height, 1) * BLOCK
+    for left in range(0, width, step):
+        yield [rows[top : top + HEIGHT, left : left + step] for top in range(0, height, HEIGHT)]
 
 
 def _blocks(values: Array) -> list[Array]:
@@ -140,8 +155,17 @@ def _squares(blocks: Array) -> Any:
     return blocks @ blocks.swapaxes(-1, -2)
 
 
-def _total(of_blocks: Array) -> float:
-    return float(sum(of_blocks.ravel().tolist()))
+def _total(of_blocks: Callable[[Array], Any], values: Array) -> float:
+    total = 0.0
+    for blocks in _blocks(values):
+        total += sum(of_blocks(blocks).ravel().tolist())
+    return total
+
+
+def _count_zeros(values: Array) -> int:
+    """Most tensors have none, and a search is quicker than a count."""
+    is_zero = (values == 0).ravel()
+    return int(np.count_nonzero(is_zero)) if is_zero[is_zero.argmax()] else 0
 
 
 def _fields(

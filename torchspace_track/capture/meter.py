@@ -4,6 +4,7 @@ A large tensor is reduced at once, in pieces that fit the cache. A small one cos
 arithmetic, so it is copied and later reduced together with the others of its shape.
 """
 
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import host, moments, tensors
+from . import host, internals, moments, tensors
 from .tensors import implied_zeros, is_shard, stored_values
 
 SMALL = 32_768  # elements
@@ -20,6 +21,7 @@ DEVICE_PIECE = 8_388_608  # fewer, larger kernels; float32 still counts exactly 
 MAX_WAITING = 524_288
 HIST_SAMPLE = 512
 MAX_UNITS = 32_768
+NORM = moments.FIELDS.index("norm")
 
 
 class Extras(NamedTuple):
@@ -60,6 +62,7 @@ class Meter:
         default_factory=lambda: defaultdict(list)
     )
     _waiting_size: int = 0
+    _latest: "tuple[weakref.ref[Tensor], int, float] | None" = None  # a large tensor, its version and norm
 
     def add(self, tensor: Tensor, extras: Extras = PLAIN, *, stable: bool = False) -> Reading:
         """Measure a tensor. `stable` promises that it will not change before the next `flush`."""
@@ -69,7 +72,8 @@ class Meter:
             extras = PLAIN
         size = values.numel()
         if size > SMALL:
-            self._add_large(values, extras)
+            if norm := self._add_large(values, extras):
+                self._latest = weakref.ref(tensor), internals.version(tensor), norm
         elif size:
             values = values if stable else values.clone()
             self._waiting[values.shape, values.dtype, values.device, extras].append((first, values))
@@ -88,6 +92,13 @@ class Meter:
         self._reduce(list(pieces), rows, None, HIST_SAMPLE).update(results)
         return pieces
 
+    def known_norm(self, tensor: Tensor) -> float | None:
+        """Spares the every-step check a second pass over an output that has just been measured."""
+        if self._latest is None:
+            return None
+        measured, version, norm = self._latest
+        return norm if measured() is tensor and version == internals.version(tensor) else None
+
     def flush(self) -> None:
         waiting, self._waiting, self._waiting_size = self._waiting, defaultdict(list), 0
         for (*_, extras), group in waiting.items():
@@ -98,24 +109,26 @@ class Meter:
             )
             results.update(_shaped_results(stack, extras))
 
-    def _add_large(self, values: Tensor, extras: Extras) -> None:
+    def _add_large(self, values: Tensor, extras: Extras) -> float | None:
+        """Returns the norm, where that is known at once."""
         first, size, quick = len(self.blocks), values.numel(), None
         if tensors.on_host(values) and not extras.bounds:
-            quick = host.of_large(values, moments.sample_stride(size, HIST_SAMPLE))
+            quick = host.of_large(values, moments.sample_stride(size, HIST_SAMPLE), extras.spread)
         if quick:
-            self.blocks.append(Block([self.piece_count], size, {"moments": quick[0], "sample": quick[1]}))
+            self.blocks.append(Block([self.piece_count], size, {**quick}))
             self.piece_count += 1
         else:
             for chunk in moments.flat_chunks(values, host.PIECE if values.is_cpu else DEVICE_PIECE):
                 share = max(32, HIST_SAMPLE * len(chunk) // size)
                 self._reduce([self.piece_count], moments.working(chunk)[None], extras.bounds, share)
                 self.piece_count += 1
-        if extras is PLAIN:
-            return
-        if quick and values.dtype in moments.WORKING:
-            self.blocks[first].results.update(_shaped_results_on_host(values, extras))
-        else:
-            self.blocks[first].results.update(_shaped_results(values[None], extras))
+        results, axis = self.blocks[first].results, extras.unit_axis
+        if quick and axis is not None and values.dtype in moments.WORKING and values.shape[axis] <= MAX_UNITS:
+            results["peaks"], axis = host.unit_peaks(values, axis), None
+        spread = extras.spread and "common" not in results
+        if spread or axis is not None:
+            results.update(_shaped_results(values[None], Extras(axis, spread)))
+        return float(quick["moments"][0, NORM]) if quick else None
 
     def _add_zeros(self, count: int) -> None:
         row = [float(count if name in ("finite", "zeros") else name == "scale") for name in moments.FIELDS]
@@ -150,13 +163,3 @@ def _shaped_results(stack: Tensor, extras: Extras) -> dict[str, Result]:
     if extras.spread and stack.ndim > 1 and stack.shape[1] > 1:
         results["common"] = moments.batch_mean_norm(stack, 4 * host.PIECE if stack.is_cpu else DEVICE_PIECE)
     return {name: result.numpy() if tensors.on_host(result) else result for name, result in results.items()}
-
-
-def _shaped_results_on_host(values: Tensor, extras: Extras) -> dict[str, Result]:
-    """The same for one large tensor of ordinary values."""
-    results: dict[str, Result] = {}
-    if extras.unit_axis is not None and values.shape[extras.unit_axis] <= MAX_UNITS:
-        results["peaks"] = host.unit_peaks(values, extras.unit_axis)
-    if extras.spread and values.shape[0] > 1:
-        results["common"] = np.array([host.batch_mean_norm(values)])
-    return results
