@@ -213,10 +213,13 @@ def _intact_groups(
 
 def _groups(path: Path, schema: pa.Schema, valid: range, chosen: Selection) -> Iterator[pa.Table]:
     with pq.ParquetFile(path, page_checksum_verification=True) as file:
-        known = [name for name in schema.names if name in file.schema_arrow.names]
+        stored = file.schema_arrow.names
+        known = [name for name in schema.names if name in stored]
         position = file.schema.names.index("step")
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
+            if not group.num_rows:
+                continue
             bounds = group.column(position).statistics
             if bounds is not None and bounds.has_min_max:
                 first, last = max(bounds.min, valid.start), min(bounds.max, valid.stop - 1)
