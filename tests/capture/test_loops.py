@@ -330,7 +330,11 @@ def test_forked_workers_may_run_the_model(watch):
     watcher = watch(model)
 
     def collate(rows):
-        train(model, 1)
+        # torch refuses a backward pass after a fork, once a GPU or the compiler has been used.
+        model(torch.stack(rows))
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        torch.optim.SGD(model.parameters(), lr=0.01).step()
         return torch.stack(rows)
 
     data = list(torch.randn(8, 8))
