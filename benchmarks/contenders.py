@@ -6,6 +6,9 @@ from pathlib import Path
 
 import torch
 
+from torchspace_track.capture.turn import OurTurn
+from torchspace_track.faults import Notes
+
 
 def plain(workload, optimizer):
     return lambda: None
@@ -33,18 +36,25 @@ def floor(workload, optimizer):
 
 def bare_check(workload, optimizer):
     """The least for our every-step check: its norms, with no guard, no rule and nothing stored."""
-    weights = list(workload.model.parameters())
+    weights, turn = list(workload.model.parameters()), OurTurn(Notes())
 
     def norm(tensor):
-        return torch.linalg.vector_norm(tensor.detach()).item() if tensor.is_floating_point() else None
+        with turn:
+            if tensor.is_floating_point():
+                torch.linalg.vector_norm(tensor.detach()).item()
 
     def on_output(module, args, output):
         output = getattr(output, "logits", output)
         norm(args[0]), norm(output)
-        output.register_hook(lambda gradient: norm(gradient) and None)
+        output.register_hook(norm)
+
+    def after_step():
+        with turn:
+            return [each.item() for each in torch._foreach_norm([weight.grad for weight in weights])]
 
     workload.model.register_forward_hook(on_output)
-    return lambda: [each.item() for each in torch._foreach_norm([weight.grad for weight in weights])]
+    workload.seconds = turn.elapsed
+    return after_step
 
 
 def ours(workload, optimizer, every):
@@ -55,6 +65,7 @@ def ours(workload, optimizer, every):
 
     mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').absolute()}")
     workload.watcher = torchspace_track.watch(workload.model, mlflow.start_run(), every=every)
+    workload.seconds = workload.watcher._recorder.timeline.turn.elapsed
     return lambda: None
 
 

@@ -30,7 +30,6 @@ import torch
 
 from benchmarks.contenders import AT_DEFAULT, AT_EVERY_STEP
 from benchmarks.workloads import GPU_WORKLOADS, WORKLOADS
-from torchspace_track import Watcher
 
 TURN = 0.1  # seconds of plain training, or one step
 
@@ -66,14 +65,12 @@ def contend(pipe, folder, name, attach):
             if on_gpu:
                 torch.cuda.synchronize()
             wall += time.perf_counter() - began
-            pipe.send(np.array([clock(), counted(workload.watcher)]))
+            pipe.send(np.array([clock(), counted(workload)]))
 
 
-def counted(watcher):
-    """Seconds in our hooks and on other threads. It misses side effects, but is free of the noise."""
-    if not isinstance(watcher, Watcher):
-        return 0.0
-    return watcher._recorder.timeline.turn.elapsed() + time.process_time() - time.thread_time()
+def counted(workload):
+    """Seconds in the hooks and on other threads. It misses side effects, but is free of the noise."""
+    return workload.seconds() + time.process_time() - time.thread_time() if workload.seconds else 0.0
 
 
 def run(race, name, seconds):

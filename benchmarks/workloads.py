@@ -13,6 +13,7 @@ class Workload:
     inputs: torch.Tensor
     loss: Callable[[], torch.Tensor]
     watcher: object = None  # some stop watching when they are dropped
+    seconds: Callable[[], float] | None = None  # that the watcher has taken so far, if it counts them
 
 
 def classifier(model, inputs, device):
