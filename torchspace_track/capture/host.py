@@ -19,9 +19,8 @@ from . import moments
 Array = NDArray[Any]
 
 BLOCK = 4096  # longer float32 sums lose digits, and would make BLAS start threads
-HEIGHT = 32  # rows of a chunk, at most
-CHUNK = HEIGHT * BLOCK  # stays in a core's own cache from the first reduction to the last
-PIECE = 2 * CHUNK  # the most that is copied at once
+HEIGHT = 32  # blocks in a chunk, which stays in a core's own cache from the first reduction to the last
+PIECE = 2 * HEIGHT * BLOCK  # the most that is copied at once
 GLANCE = 16  # one example in so many is searched first for each unit's positive value
 SAFE_RANGE = 1e-14, 1e14  # float32 squares neither vanish nor overflow
 MAX_MEAN_SHARE = 0.998  # of the RMS; beyond it the variance is lost to cancellation
@@ -119,16 +118,21 @@ def count_true(rows: Array) -> list[int]:
 
 def _vectors(values: Tensor) -> Iterator[Array]:
     """All values, in any order. What has to be copied comes a chunk at a time."""
-    if values.dtype in moments.WORKING and (dense := moments.in_memory_order(values)).is_contiguous():
+    if (dense := _dense(values)) is not None:
         yield array(dense).reshape(-1)
     else:
         yield from (array(moments.working(chunk)) for chunk in moments.flat_chunks(values, PIECE))
 
 
+def _dense(values: Tensor) -> Tensor | None:
+    """The values in memory order, if they can be read where they lie."""
+    ordered = moments.in_memory_order(values)
+    return ordered if values.dtype in moments.WORKING and ordered.is_contiguous() else None
+
+
 def _has_long_examples(values: Tensor) -> bool:
     """Whether `_vectors` gives one example after the other, each of a block or more."""
-    whole = values.dtype in moments.WORKING and moments.in_memory_order(values).is_contiguous()
-    return whole and values.stride(0) == values.numel() // len(values) >= BLOCK
+    return _dense(values) is not None and values.stride(0) == values.numel() // len(values) >= BLOCK
 
 
 def _strips(rows: Array) -> Iterator[list[Array]]:
